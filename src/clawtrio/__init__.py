@@ -1,0 +1,1 @@
+"""An engine that keeps a chat agent's conversations in order."""

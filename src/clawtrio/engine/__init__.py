@@ -1,0 +1,1 @@
+"""The engine: sessions, turns, commands and housekeeping."""

@@ -1,0 +1,1 @@
+"""OpenClaw's gateway protocol and HTTP endpoints, on one port."""

@@ -1,0 +1,66 @@
+"""What a provider is asked, and how it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+from clawtrio.transcript.messages import AssistantMessage, Cost, ModelMessage
+
+
+class Model(Struct, frozen=True, kw_only=True):
+    provider: str
+    id: str
+    name: str
+    api: str
+    context_window: int
+    max_tokens: int
+    reasoning: bool = False
+    sees_images: bool = False
+    price: Cost = Cost()
+    """For a million tokens."""
+
+    @property
+    def ref(self) -> str:
+        return f"{self.provider}/{self.id}"
+
+
+class ToolSpec(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def description(self) -> str: ...
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """A JSON Schema."""
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    model: Model
+    system: str
+    messages: Sequence[ModelMessage]
+    """Already mended: every tool call has its result, and no result lacks its call."""
+    tools: Sequence[ToolSpec] = ()
+    thinking: str = "off"
+    """`off`, `minimal`, `low`, `medium`, `high` or `xhigh`."""
+    max_tokens: int | None = None
+
+
+class Delta(Struct, frozen=True):
+    """A piece of an answer. An empty one is never sent, so each is progress."""
+
+    text: str
+    kind: Literal["text", "thinking", "tool_call"] = "text"
+
+
+OnDelta = Callable[[Delta], None]
+
+
+class Provider(Protocol):
+    async def complete(self, request: Request, on_delta: OnDelta, /) -> AssistantMessage:
+        """Stream one answer to `on_delta` and return the whole of it, or raise `ModelError`.
+
+        When it is cancelled, its connection is closed before it returns.
+        """

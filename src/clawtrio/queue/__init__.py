@@ -1,0 +1,1 @@
+"""Lanes, queue modes and overflow. No I/O."""

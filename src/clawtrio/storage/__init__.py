@@ -1,0 +1,1 @@
+"""Everything that outlives the process, behind one interface."""

@@ -1,0 +1,129 @@
+"""The storage interface. Every write is durable when it returns, and raises `StorageError` when it is not.
+
+A write that has begun is not cancelled: it finishes or fails, so the caller always knows which.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from clawtrio.envelope import Inbound, Outcome, Outgoing
+from clawtrio.storage.rows import RowChanges, RowPage, SessionRow
+from clawtrio.transcript.branch import Branch
+from clawtrio.transcript.entries import Entry
+from clawtrio.transcript.history import HistoryPage
+
+
+class Claim(Protocol):
+    """The sole right to write one session's transcript. Two keys that name one transcript wait for each other."""
+
+    @property
+    def row(self) -> SessionRow:
+        """Always the latest, with what `Storage.patch` and hand edits have changed. `session_id` stays as claimed."""
+
+    @property
+    def branch(self) -> Branch:
+        """With the entries that are not committed yet."""
+
+    @property
+    def unsaved(self) -> Sequence[Entry]:
+        """What has been appended and is not known to be on disk."""
+
+    def append(self, entry: Entry) -> None:
+        """Add an entry below `branch.cursor`. It is lost unless `commit` follows."""
+
+    async def commit(
+        self, changes: RowChanges | None = None, outcomes: Sequence[Outcome] = (), outbox: Sequence[Outgoing] = ()
+    ) -> None:
+        """Sync the appended entries, and then write the rest as one transaction.
+
+        After a failure the entries stay in `unsaved`, and the next commit writes each of them exactly once.
+        """
+
+    async def restart(self, fields: RowChanges) -> None:
+        """Replace the row by `fields` and a new session id, and archive the transcript as `.reset.<time>`."""
+
+    async def delete(self) -> list[Path]:
+        """Remove the row, and archive the transcript as `.deleted.<time>`. Returns the archives."""
+
+    async def branch_at(self, entry_id: str) -> Branch:
+        """The context as it was at an earlier entry. Raises `InvalidRequest` if there is no such entry."""
+
+    def move_to(self, branch: Branch) -> None:
+        """Continue from a result of `branch_at`. The move is stored with the next entry."""
+
+    async def adopt(self, parent: SessionRow, entry_id: str | None) -> None:
+        """Begin this empty transcript with the context of another session, at its leaf or at one of its entries."""
+
+
+class Records(Protocol):
+    """Small JSON values by kind and id, for the layers above: devices, cron jobs, channel offsets, spend."""
+
+    async def get(self, kind: str, record_id: str) -> Any | None: ...
+    async def all(self, kind: str) -> dict[str, Any]: ...
+    async def put(self, kind: str, record_id: str, value: Any) -> None:
+        """`value` is anything that msgspec can encode. None removes the record."""
+
+
+class Storage(Protocol):
+    @property
+    def records(self) -> Records: ...
+
+    # Turns
+
+    async def accept(self, message: Inbound) -> Inbound | Outcome | None:
+        """Journal a message and return None. If its run id is known, write nothing and return what is held for it."""
+
+    async def note_resume(self, message: Inbound) -> None:
+        """Replace a pending message by this one, whose `resumes` has gone up."""
+
+    async def settle(self, outcomes: Sequence[Outcome], outbox: Sequence[Outgoing] = ()) -> None:
+        """End messages that never reached a transcript. The first outcome of a run id is the one that stands."""
+
+    async def pending(self) -> list[Inbound]:
+        """Every message without an outcome, in the order of acceptance."""
+
+    async def turn(self, run_id: str) -> Inbound | Outcome | None: ...
+
+    async def outcomes(self, session_key: str | None, limit: int) -> list[Outcome]:
+        """The latest first."""
+
+    # Replies to channels
+
+    async def outbox(self) -> list[Outgoing]:
+        """Everything not yet delivered, the oldest first."""
+
+    async def delivered(self, outgoing_id: str) -> None: ...
+
+    # Sessions
+
+    def claim(self, key: str, fields: RowChanges | None = None) -> AbstractAsyncContextManager[Claim]:
+        """Wait for a session's transcript, first come first served. A new session begins with `fields`.
+
+        Leaving the block discards what was not committed.
+        """
+
+    async def row(self, key: str) -> SessionRow | None: ...
+
+    async def rows(
+        self,
+        *,
+        agent_id: str | None = None,
+        search: str | None = None,
+        updated_since: int | None = None,
+        offset: int = 0,
+        limit: int | None = None,
+    ) -> RowPage:
+        """`search` looks in the key, the session id and the names, in any case."""
+
+    async def patch(self, key: str, changes: RowChanges) -> SessionRow:
+        """Change fields of a row, claimed or not, creating it if need be."""
+
+    async def history(self, row: SessionRow, limit: int, before: str | None = None) -> HistoryPage:
+        """A page of the active branch, compacted parts included, read from the tail."""
+
+    def watch_rows(self, on_change: Callable[[str, Literal["patch", "delete"]], None]) -> None:
+        """Have `on_change` called with the key of each row that is edited from outside."""

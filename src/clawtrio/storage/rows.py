@@ -1,0 +1,76 @@
+"""A session's row in the store (`sessions.json`)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+RowChanges = Mapping[str, Any]
+"""New values by their names in `sessions.json`. None removes a field."""
+
+
+class SessionRow(Struct, frozen=True, kw_only=True, rename="camel"):
+    """The fields that clawtrio acts on. One that a hand edit gave the wrong type reads as absent."""
+
+    key: str
+    stored: dict[str, Any]
+    """The whole row, unknown fields included, as it stands in `sessions.json`. Not to be changed."""
+
+    session_id: str
+    updated_at: int = 0
+    session_file: str | None = None
+    session_started_at: int | None = None
+    last_interaction_at: int | None = None
+    archived_at: int | None = None
+    status: str | None = None
+    aborted_last_run: bool = False
+
+    chat_type: str | None = None
+    channel: str | None = None
+    subject: str | None = None
+    group_channel: str | None = None
+    space: str | None = None
+    display_name: str | None = None
+    label: str | None = None
+
+    thinking_level: str | None = None
+    verbose_level: str | None = None
+    reasoning_level: str | None = None
+    elevated_level: str | None = None
+    response_usage: str | None = None
+    send_policy: str | None = None
+    exec_security: str | None = None
+    exec_ask: str | None = None
+    queue_mode: str | None = None
+    queue_debounce_ms: int | None = None
+    queue_cap: int | None = None
+    queue_drop: str | None = None
+
+    provider_override: str | None = None
+    model_override: str | None = None
+    model_override_source: str | None = None
+    auth_profile_override: str | None = None
+    model_provider: str | None = None
+    model: str | None = None
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0
+    """The size of the last prompt."""
+    context_tokens: int | None = None
+    """The size of the model's window."""
+    compaction_count: int = 0
+    memory_flush_at: int | None = None
+    memory_flush_compaction_count: int | None = None
+
+    spawned_by: str | None = None
+    spawn_depth: int = 0
+
+
+class RowPage(Struct, frozen=True):
+    rows: list[SessionRow]
+    """The most recently updated first."""
+    total: int
+    """How many rows match in all."""
