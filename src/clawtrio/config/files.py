@@ -1,0 +1,161 @@
+"""Reads config files: JSON5 with `$include`, and `.env`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Final
+
+import msgspec
+
+from clawtrio.config.schema import Key, dotted
+from clawtrio.errors import ConfigError
+from clawtrio.jsontext import decode_json, well_formed
+
+MAX_FILE_BYTES: Final = 2 * 2**20
+MAX_INCLUDE_DEPTH: Final = 10
+MAX_FILES: Final = 1000
+MAX_NESTING: Final = 64
+_ENV_LINE: Final = r"""(?mx) ^[ \t]* (?:export[ \t]+)? ([\w.-]+) [ \t]*=[ \t]*
+    (?: "((?:\\.|[^"\\])*)" | '([^']*)' | (.*?) ) [ \t]* (?:(?<=[\s"'])\#.*)? $"""
+
+
+class Table(dict[str, Any]):
+    """A JSON object that remembers the file from which each of its keys came."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sources: dict[str, str] = {}
+
+    def put(self, name: str, value: Any, source: str) -> None:
+        self[name], self.sources[name] = value, source
+
+
+def merge(base: Any, top: Any, *, join_lists: bool = False) -> Any:
+    """`top` laid over `base`. Objects merge deeply. Neither is changed."""
+    if join_lists and isinstance(base, list) and isinstance(top, list):
+        return base + top
+    if not (isinstance(base, Table) and isinstance(top, Table)):
+        return top
+    merged = Table()
+    for table in (base, top):
+        for name, value in table.items():
+            merged.put(name, merge(merged.get(name), value, join_lists=join_lists), table.sources[name])
+    return merged
+
+
+def locate(root: Table, key: Key) -> str:
+    """The file that set a key, and the key: the start of a message about it."""
+    node: Any = root
+    source = ""
+    for part in key:
+        if isinstance(node, Table) and isinstance(part, str) and part in node:
+            source, node = node.sources[part], node[part]
+        elif isinstance(node, list) and isinstance(part, int):
+            node = node[part]
+    return f"{source}: {dotted(key)}"
+
+
+def read_text(path: Path) -> str | None:
+    """None if there is no such file."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}.") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path}: is larger than {MAX_FILE_BYTES // 2**20} MB.")
+    return text
+
+
+def read_env(path: Path) -> dict[str, str]:
+    if path.is_dir() or not (text := read_text(path)):  # People call their virtual environments `.env`, too.
+        return {}
+    return {
+        name: double.replace("\\n", "\n").replace('\\"', '"') or single or bare
+        for name, double, single, bare in re.findall(_ENV_LINE, text)
+    }
+
+
+class Reader:
+    """Reads files whose includes stay inside the given folders."""
+
+    def __init__(self, roots: Sequence[Path]) -> None:
+        self._roots = [root.resolve() for root in roots]
+        self._files_read = 0
+
+    def read(self, path: Path) -> Table:
+        """A missing file is an empty one."""
+        root = self._file(path, read_text(path) or "", (), ())
+        if not isinstance(root, Table):
+            raise ConfigError(f"{path}: must hold one object, in {{ and }}.")
+        return root
+
+    def adopt(self, settings: Mapping[str, Any], source: str) -> Table:
+        """Settings that a program gave in place of a file."""
+        table: Table = self._node(settings, source, (), ())
+        return table
+
+    def _file(self, path: Path, text: str, key: Key, chain: tuple[Path, ...]) -> Any:
+        return self._node(_parse(path, text), str(path), key, (*chain, path.resolve()))
+
+    def _node(self, node: Any, source: str, key: Key, chain: tuple[Path, ...]) -> Any:
+        if len(key) > MAX_NESTING:
+            raise ConfigError(f"{source}: {dotted(key[:3])} is nested more than {MAX_NESTING} levels deep.")
+        if isinstance(node, str | Path):
+            return well_formed(str(node))
+        if isinstance(node, list | tuple):
+            return [self._node(item, source, (*key, at), chain) for at, item in enumerate(node)]
+        if not isinstance(node, Mapping):
+            return node
+        table = Table()
+        for name, value in node.items():
+            table.put(well_formed(str(name)), self._node(value, source, (*key, name), chain), source)
+        if not chain or "$include" not in table:
+            return table
+        names = table.pop("$include")
+        included: Any = Table()
+        for name in names if isinstance(names, list) else [names]:
+            included = merge(included, self._include(name, source, key, chain), join_lists=True)
+        if table and not isinstance(included, Table):
+            raise ConfigError(f"{source}: {dotted((*key, '$include'))} has keys beside it, so it must give an object.")
+        return merge(included, table, join_lists=True) if table else included
+
+    def _include(self, name: Any, source: str, key: Key, chain: tuple[Path, ...]) -> Any:
+        where = f"{source}: {dotted((*key, '$include'))}"
+        if not isinstance(name, str) or not name.isprintable():
+            raise ConfigError(f"{where} must be a path or a list of paths.")
+        path = Path(source).parent / name
+        real = path.resolve()
+        self._files_read += 1
+        if not any(real.is_relative_to(root) for root in self._roots):
+            raise ConfigError(f"{where}: {name} is outside the config's folder and OPENCLAW_INCLUDE_ROOTS.")
+        if real in chain:
+            raise ConfigError(f"{where}: {name} includes itself.")
+        if len(chain) > MAX_INCLUDE_DEPTH or self._files_read > MAX_FILES:
+            raise ConfigError(f"{where} goes past {MAX_INCLUDE_DEPTH} levels or {MAX_FILES} files.")
+        if (text := read_text(path)) is None:
+            raise ConfigError(f"{where}: there is no file {path}.")
+        return self._file(path, text, key, chain)
+
+
+def _parse(path: Path, text: str) -> Any:
+    try:
+        return decode_json(text.strip() or "{}")
+    except msgspec.DecodeError:
+        import json5
+
+    try:
+        return json5.loads(text)
+    except RecursionError:
+        raise ConfigError(f"{path}: is nested too deeply.") from None
+    except ValueError as error:
+        # The parser's own message quotes the text, which may be part of a secret.
+        found = re.match(r"<string>:(\d+) .* at column (\d+)", str(error), re.DOTALL)
+        place = f" line {found[1]}, column {found[2]}:" if found else ""
+        raise ConfigError(f"{path}:{place} this is not valid JSON5.") from None

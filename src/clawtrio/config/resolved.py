@@ -1,0 +1,91 @@
+"""The config as the rest of clawtrio reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from datetime import tzinfo
+from pathlib import Path
+
+from msgspec import Struct
+
+from clawtrio import keys
+from clawtrio.config.policy import ToolPolicy
+from clawtrio.config.settings import (
+    AgentEntry,
+    Compaction,
+    ContextPruning,
+    ListedModel,
+    OwnSettings,
+    Settings,
+    WorkspaceAccess,
+)
+from clawtrio.errors import InvalidRequest
+
+
+class Agent(Struct, frozen=True, kw_only=True):
+    """`agents.defaults` with one item of `agents.list` laid over it."""
+
+    id: str
+    name: str
+    workspace: Path
+    store_path: Path
+    sessions_dir: Path
+    agent_dir: Path
+    model: str | None
+    fallbacks: tuple[str, ...]
+    models: dict[str, ListedModel]
+    """The models that may be chosen, and their aliases. Empty allows all."""
+    timeout_seconds: float
+    context_tokens: int | None
+    timezone: tzinfo | None
+    """None is the host's."""
+    thinking_default: str | None
+    verbose_default: str | None
+    skip_bootstrap: bool
+    bootstrap_max_chars: int
+    bootstrap_total_max_chars: int
+    workspace_access: WorkspaceAccess
+    compaction: Compaction
+    context_pruning: ContextPruning
+    tools: ToolPolicy
+    settings: AgentEntry
+    """Every merged setting as written, so that a new field of `AgentDefaults` needs no other change."""
+
+
+class Config(Settings, frozen=True, kw_only=True):
+    state_dir: Path
+    path: Path
+    """The config file, whether or not it exists."""
+    own: OwnSettings
+    environ: Mapping[str, str]
+    """The process's variables, over those of the `.env` files and the config's `env`."""
+    default_agent: str
+    agents_by_id: Mapping[str, Agent]
+    unserved: tuple[str, ...]
+    warnings: tuple[str, ...]
+    secret_names: frozenset[str]
+    """The variables that hold or fed a secret. No tool may inherit them."""
+    secret_values: tuple[str, ...]
+
+    @property
+    def own_dir(self) -> Path:
+        return self.state_dir / "clawtrio"
+
+    @property
+    def agent_ids(self) -> tuple[str, ...]:
+        return tuple(self.agents_by_id)
+
+    def agent(self, agent_id: str) -> Agent:
+        if agent := self.agents_by_id.get(agent_id) or self.agents_by_id.get(agent_id.strip().lower()):
+            return agent
+        shown = agent_id[: keys.MAX_KEY_CHARS]
+        raise InvalidRequest(f"There is no agent {shown!r}. The agents are: {', '.join(self.agent_ids)}.")
+
+    def redact(self, text: str) -> str:
+        """The text with every known secret masked."""
+        for secret in self.secret_values:
+            text = text.replace(secret, "[redacted]")
+        return text
+
+    def __repr__(self) -> str:
+        return f"<Config {self.path}>"  # The fields hold secrets.

@@ -1,0 +1,403 @@
+"""The settings that clawtrio serves, with their defaults. `openclaw.json` spells each name in camel case.
+
+These types are the whole schema: to serve another key, add a field. A key without one is listed in `Config.unserved`.
+None means that the key is not set, where that differs from every value.
+"""
+
+from datetime import timedelta
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from clawtrio.config.schema import Days, Minutes, Secret, Size
+
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0)]
+Ratio = Annotated[float, Meta(ge=0, le=1)]
+Dollars = Annotated[float, Meta(ge=0)]
+Names = tuple[str, ...]
+WorkspaceAccess = Literal["rw", "ro", "none"]
+QueueMode = Literal["steer", "followup", "collect", "interrupt"]
+DmScope = Literal["main", "per-peer", "per-channel-peer", "per-account-channel-peer"]
+
+
+class Section(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class Switch(Section, frozen=True):
+    enabled: bool = False
+
+
+class OnSwitch(Section, frozen=True):
+    enabled: bool = True
+
+
+# Models
+
+
+class Price(Section, frozen=True):
+    """US dollars for a million tokens."""
+
+    input: float = 0.0
+    output: float = 0.0
+    cache_read: float = 0.0
+    cache_write: float = 0.0
+
+
+class ModelSettings(Section, frozen=True):
+    """What is None here is left to the catalog."""
+
+    id: str
+    name: str | None = None
+    api: str | None = None
+    base_url: str | None = None
+    context_window: Positive | None = None
+    context_tokens: Positive | None = None
+    max_tokens: Positive | None = None
+    reasoning: bool | None = None
+    input: Names | None = None
+    cost: Price | None = None
+    headers: dict[str, Secret] = {}
+    compat: dict[str, Any] = {}
+    params: dict[str, Any] = {}
+
+
+class AgentRuntime(Section, frozen=True):
+    id: str | None = None
+
+
+class ProviderSettings(Section, frozen=True):
+    base_url: str | None = None
+    api_key: Secret | None = None
+    api: str | None = None
+    auth: Literal["api-key", "oauth", "token", "aws-sdk"] | None = None
+    headers: dict[str, Secret] = {}
+    auth_header: bool | None = None
+    timeout_seconds: Seconds | None = None
+    agent_runtime: AgentRuntime = AgentRuntime()
+    models: tuple[ModelSettings, ...] = ()
+
+
+class Models(Section, frozen=True):
+    mode: Literal["merge", "replace"] = "merge"
+    providers: dict[str, ProviderSettings] = {}
+
+
+class AuthProfile(Section, frozen=True):
+    provider: str | None = None
+    mode: str | None = None
+
+
+class Auth(Section, frozen=True):
+    order: dict[str, Names] = {}
+    profiles: dict[str, AuthProfile] = {}
+
+
+# Tools
+
+
+class ToolRules(Section, frozen=True):
+    profile: Literal["minimal", "coding", "messaging", "full"] | None = None
+    allow: Names = ()
+    also_allow: Names = ()
+    deny: Names = ()
+
+
+class ExecSettings(Section, frozen=True):
+    security: Literal["deny", "allowlist", "full"] | None = None
+    ask: Literal["off", "on-miss", "always"] | None = None
+    host: Literal["auto", "gateway", "sandbox", "node"] = "auto"
+    background_ms: Count = 10_000
+    timeout_sec: Seconds = 1800
+    cleanup_ms: Count = 1_800_000
+    notify_on_exit: bool = True
+
+
+class Tools(ToolRules, frozen=True):
+    exec: ExecSettings = ExecSettings()
+    elevated: OnSwitch = OnSwitch()
+
+
+class PluginEntry(Section, frozen=True):
+    enabled: bool = True
+
+
+class Plugins(Section, frozen=True):
+    enabled: bool = True
+    allow: Names = ()
+    deny: Names = ()
+    slots: dict[str, str] = {}
+    entries: dict[str, PluginEntry] = {}
+
+    def permits(self, name: str) -> bool:
+        """Whether the built-in counterpart of a plugin is on: `memory-core`, or a channel by its name."""
+        allowed = not self.allow or name in map(str.lower, self.allow)
+        denied = name in map(str.lower, self.deny) or not self.entries.get(name, PluginEntry()).enabled
+        return self.enabled and allowed and not denied
+
+
+# Agents
+
+
+class MemoryFlush(Section, frozen=True):
+    enabled: bool = True
+    soft_threshold_tokens: Count = 4000
+    prompt: str | None = None
+    system_prompt: str | None = None
+    model: str | None = None
+    force_flush_transcript_bytes: Size = 0
+
+
+class Compaction(Section, frozen=True):
+    enabled: bool = True
+    mode: Literal["default", "safeguard"] = "default"
+    """Accepted, and without effect: there is one algorithm."""
+    reserve_tokens: Count = 16_384
+    reserve_tokens_floor: Count = 20_000
+    keep_recent_tokens: Count = 20_000
+    timeout_seconds: Seconds = 180
+    model: str | None = None
+    custom_instructions: str | None = None
+    memory_flush: MemoryFlush = MemoryFlush()
+
+
+class SoftTrim(Section, frozen=True):
+    max_chars: Count = 4000
+    head_chars: Count = 1500
+    tail_chars: Count = 1500
+
+
+class HardClear(Section, frozen=True):
+    enabled: bool = True
+    placeholder: str = "[This old tool result was removed to save space.]"
+
+
+class PrunedTools(Section, frozen=True):
+    allow: Names = ()
+    deny: Names = ()
+
+
+class ContextPruning(Section, frozen=True):
+    mode: Literal["off", "cache-ttl"] = "off"
+    ttl: Minutes = timedelta(minutes=5)
+    keep_last_assistants: Count = 3
+    soft_trim_ratio: Ratio = 0.3
+    hard_clear_ratio: Ratio = 0.5
+    min_prunable_tool_chars: Count = 50_000
+    soft_trim: SoftTrim = SoftTrim()
+    hard_clear: HardClear = HardClear()
+    tools: PrunedTools = PrunedTools()
+
+
+class ModelChoice(Section, frozen=True):
+    primary: str | None = None
+    fallbacks: Names = ()
+
+
+class ListedModel(Section, frozen=True):
+    alias: str | None = None
+    params: dict[str, Any] = {}
+    agent_runtime: AgentRuntime = AgentRuntime()
+
+
+class Sandbox(Section, frozen=True):
+    mode: Literal["off", "non-main", "all"] = "off"
+    workspace_access: WorkspaceAccess | None = None
+
+
+class AgentDefaults(Section, frozen=True):
+    model: str | ModelChoice | None = None
+    models: dict[str, ListedModel] = {}
+    workspace: str | None = None
+    max_concurrent: Positive = 4
+    timeout_seconds: Seconds = 172_800
+    context_tokens: Positive | None = None
+    user_timezone: str | None = None
+    thinking_default: str | None = None
+    verbose_default: str | None = None
+    skip_bootstrap: bool = False
+    bootstrap_max_chars: Positive = 20_000
+    bootstrap_total_max_chars: Positive = 60_000
+    skills: Names | None = None
+    sandbox: Sandbox = Sandbox()
+    memory_search: OnSwitch = OnSwitch()
+    compaction: Compaction = Compaction()
+    context_pruning: ContextPruning = ContextPruning()
+
+
+class AgentEntry(AgentDefaults, frozen=True, kw_only=True):
+    id: str
+    default: bool = False
+    name: str | None = None
+    agent_dir: str | None = None
+    tools: Tools = Tools()
+
+
+class Agents(Section, frozen=True):
+    defaults: AgentDefaults = AgentDefaults()
+    list: tuple[AgentEntry, ...] = ()
+
+
+# Sessions and messages
+
+
+class Reset(Section, frozen=True):
+    """What is None comes from the next more general rule, and in the end is a daily reset at 04:00."""
+
+    mode: Literal["daily", "idle"] | None = None
+    at_hour: Annotated[int, Meta(ge=0, le=23)] | None = None
+    idle_minutes: Annotated[float, Meta(ge=0)] | None = None
+
+
+class Maintenance(Section, frozen=True):
+    mode: Literal["enforce", "warn"] = "enforce"
+    prune_after: Days = timedelta(days=30)
+    max_entries: Positive = 500
+
+
+class SendMatch(Section, frozen=True):
+    channel: str | None = None
+    chat_type: str | None = None
+    key_prefix: str | None = None
+    raw_key_prefix: str | None = None
+
+
+class SendRule(Section, frozen=True):
+    action: Literal["allow", "deny"]
+    match: SendMatch = SendMatch()
+
+
+class SendPolicy(Section, frozen=True):
+    default: Literal["allow", "deny"] = "allow"
+    rules: tuple[SendRule, ...] = ()
+
+
+class SessionSettings(Section, frozen=True):
+    scope: Literal["per-sender", "global"] = "per-sender"
+    dm_scope: DmScope | None = None
+    identity_links: dict[str, Names] = {}
+    store: str | None = None
+    idle_minutes: Annotated[float, Meta(ge=0)] | None = None
+    reset: Reset | None = None
+    reset_by_type: dict[str, Reset] = {}
+    reset_by_channel: dict[str, Reset] = {}
+    reset_triggers: Names = ("/new", "/reset")
+    maintenance: Maintenance | None = None
+    send_policy: SendPolicy = SendPolicy()
+
+
+class QueueSettings(Section, frozen=True):
+    mode: QueueMode = "steer"
+    debounce_ms: Count = 500
+    cap: int = 20
+    drop: Literal["old", "new", "summarize"] = "summarize"
+    by_channel: dict[str, QueueMode] = {}
+    debounce_ms_by_channel: dict[str, Count] = {}
+
+
+class Messages(Section, frozen=True):
+    queue: QueueSettings = QueueSettings()
+
+
+class Commands(Section, frozen=True):
+    owner_allow_from: Names = ()
+
+
+class Diagnostics(Section, frozen=True):
+    enabled: bool = True
+    stuck_session_warn_ms: int = 120_000
+    stuck_session_abort_ms: int | None = None
+
+
+# The gateway
+
+
+class RateLimit(Section, frozen=True):
+    max_attempts: Positive = 10
+    window_ms: Positive = 60_000
+    lockout_ms: Positive = 300_000
+
+
+class GatewayAuth(Section, frozen=True):
+    mode: Literal["none", "token", "password", "trusted-proxy"] | None = None
+    token: Secret | None = None
+    password: Secret | None = None
+    rate_limit: RateLimit = RateLimit()
+
+
+class Tls(Section, frozen=True):
+    enabled: bool = False
+    cert_path: str | None = None
+    key_path: str | None = None
+
+
+class ControlUi(Section, frozen=True):
+    enabled: bool = True
+    allowed_origins: Names = ()
+
+
+class Endpoints(Section, frozen=True):
+    chat_completions: Switch = Switch()
+
+
+class Http(Section, frozen=True):
+    endpoints: Endpoints = Endpoints()
+
+
+class Remote(Section, frozen=True):
+    url: str | None = None
+    token: Secret | None = None
+    password: Secret | None = None
+
+
+class GatewaySettings(Section, frozen=True):
+    mode: Literal["local", "remote"] = "local"
+    bind: Literal["loopback", "lan", "auto", "tailnet", "custom"] = "loopback"
+    custom_bind_host: str | None = None
+    port: Annotated[int, Meta(ge=0, le=65_535)] = 18_789
+    auth: GatewayAuth = GatewayAuth()
+    tls: Tls = Tls()
+    control_ui: ControlUi = ControlUi()
+    http: Http = Http()
+    remote: Remote = Remote()
+
+
+class Settings(Section, frozen=True):
+    """The root of `openclaw.json`."""
+
+    models: Models = Models()
+    auth: Auth = Auth()
+    agents: Agents = Agents()
+    tools: Tools = Tools()
+    plugins: Plugins = Plugins()
+    session: SessionSettings = SessionSettings()
+    messages: Messages = Messages()
+    commands: Commands = Commands()
+    diagnostics: Diagnostics = Diagnostics()
+    gateway: GatewaySettings = GatewaySettings()
+
+
+# clawtrio's own file
+
+
+class Spend(Section, frozen=True):
+    per_run_usd: Dollars | None = None
+    per_day_usd: Dollars | None = None
+
+
+class OwnSettings(Section, frozen=True):
+    """The root of `<state>/clawtrio/config.json5`."""
+
+    max_steps: Positive = 100
+    max_pending: Positive = 100_000
+    approval_timeout_seconds: Seconds = 300
+    model_idle_seconds: Seconds = 120
+    outcome_retention_days: Annotated[float, Meta(gt=0)] = 7
+    context_cache_mb: Annotated[float, Meta(ge=0)] = 32
+    spend: Spend = Spend()
+    lanes: dict[str, Positive] = {}
+    guest_tools: Names = ()
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
