@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 
 class Block(Struct, tag_field="type", frozen=True, omit_defaults=True, rename="camel"):
@@ -47,6 +47,14 @@ class Cost(Struct, frozen=True, rename="camel"):
     total: float = 0.0
 
 
+class ContextUsage(Struct, frozen=True, rename="camel"):
+    """The size of the context, from a runtime whose usage figures are sums over several calls."""
+
+    state: str = "unavailable"
+    prompt_tokens: int = 0
+    total_tokens: int = 0
+
+
 class Usage(Struct, frozen=True, rename="camel"):
     """The tokens of one model call. `input` leaves out the cached ones. All zero means that none were reported."""
 
@@ -56,10 +64,21 @@ class Usage(Struct, frozen=True, rename="camel"):
     cache_write: int = 0
     total_tokens: int = 0
     cost: Cost = Cost()
+    context_usage: ContextUsage | UnsetType = UNSET
 
     @property
     def prompt(self) -> int:
-        return self.input + self.cache_read + self.cache_write
+        """The size of the request. 0 if it is not known."""
+        if self.context_usage is UNSET:
+            return self.input + self.cache_read + self.cache_write
+        return self.context_usage.prompt_tokens
+
+    @property
+    def context(self) -> int:
+        """The size of the request and the reply together. 0 if it is not known."""
+        if self.context_usage is UNSET:
+            return self.prompt + self.output
+        return max(self.context_usage.total_tokens, self.prompt)
 
 
 class BaseMessage(Struct, tag_field="role", frozen=True, omit_defaults=True, rename="camel"):
