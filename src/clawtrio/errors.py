@@ -50,6 +50,18 @@ class ToolError(ClawtrioError):
     """Raised by a tool to give the model this message as the call's failure."""
 
 
+class LimitReached(ClawtrioError):
+    """A run has used up the steps or the money that it is allowed."""
+
+
+class DeliveryError(ClawtrioError):
+    """A chat service did not take a reply. Unless it is `permanent`, the reply is offered again."""
+
+    def __init__(self, message: str, *, permanent: bool = False, retry_after_s: float | None = None) -> None:
+        super().__init__(message)
+        self.permanent, self.retry_after_s = permanent, retry_after_s
+
+
 class ModelError(ClawtrioError):
     """A model gave no answer. `fault` decides between a retry, a fallback and a compaction."""
 

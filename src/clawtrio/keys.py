@@ -62,7 +62,11 @@ def thread_of(key: str) -> str | None:
 
 
 def chat_kind(key: str) -> ChatKind:
-    if thread_of(key):
-        return "thread"
+    """The type of a session in `session.resetByType`."""
+    return "thread" if thread_of(key) else "direct" if chat_type(key) == "direct" else "group"
+
+
+def chat_type(key: str) -> Literal["direct", "group", "channel"]:
+    """The row's `chatType`. A thread has the type of the chat that it is in."""
     name = f":{name_of(key)}"
-    return "group" if any(part in name for part in (":group:", ":channel:", ":room:")) else "direct"
+    return "group" if ":group:" in name else "channel" if ":channel:" in name or ":room:" in name else "direct"

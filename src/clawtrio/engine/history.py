@@ -1,0 +1,40 @@
+"""A transcript as people see it: up to date, and without what was silent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import to_builtins
+
+from clawtrio.context.silence import visible_text
+from clawtrio.transcript.entries import Entry, MessageEntry
+from clawtrio.transcript.history import HistoryPage, HistoryRow
+
+
+def visible_page(page: HistoryPage, unsaved: Sequence[Entry] = ()) -> HistoryPage:
+    stored = {row.entry_id for row in page.rows}
+    fresh = [
+        HistoryRow(entry.id, to_builtins(entry.message))
+        for entry in unsaved
+        if isinstance(entry, MessageEntry) and entry.id not in stored
+    ]
+    rows = [HistoryRow(row.entry_id, shown) for row in (*page.rows, *fresh) if (shown := _visible(row.message))]
+    return HistoryPage(rows, page.before)
+
+
+def _visible(message: dict[str, Any]) -> dict[str, Any] | None:
+    if message.get("display") is False:
+        return None
+    if message.get("role") != "assistant":
+        return message
+    content = message.get("content") or ()
+    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    blocks = [block for block in blocks if isinstance(block, dict)]
+    written = "".join(str(block.get("text") or "") for block in blocks if block.get("type") == "text")
+    if (text := visible_text(written)) != written:
+        blocks = [block for block in blocks if block.get("type") != "text"]
+        if text:
+            blocks.insert(sum(block.get("type") == "thinking" for block in blocks), {"type": "text", "text": text})
+    says_something = text or message.get("stopReason") == "error" or any(b.get("type") == "toolCall" for b in blocks)
+    return {**message, "content": blocks} if says_something else None

@@ -1,0 +1,102 @@
+"""The turns that have no outcome yet, and the one place from which events go out."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from clawtrio.clock import Clock
+from clawtrio.engine.delivery import Delivery
+from clawtrio.engine.events import Ended, Event, Notice
+from clawtrio.engine.turn import Turn
+from clawtrio.envelope import Inbound, Outcome, Outgoing, Status
+from clawtrio.errors import ClawtrioError, StorageError
+from clawtrio.storage.api import Storage
+
+log = logging.getLogger("clawtrio.engine")
+
+Listener = Callable[[Event], None]
+
+
+class Ledger:
+    def __init__(self, storage: Storage, delivery: Delivery, clock: Clock) -> None:
+        self.open: dict[str, Turn] = {}
+        self._storage, self._delivery, self._clock = storage, delivery, clock
+        self._listeners: tuple[Listener, ...] = ()
+        self.unwritten: dict[str, Outcome] = {}
+        """Outcomes that were announced while the disk refused them."""
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        self._listeners += (listener,)
+        try:
+            yield
+        finally:
+            self._listeners = tuple(other for other in self._listeners if other is not listener)
+
+    def publish(self, event: Event) -> None:
+        if turn := self.open.get(event.run_id):
+            turn._record(event)
+            if isinstance(event, Ended):
+                del self.open[event.run_id]
+        for listener in self._listeners:
+            try:
+                listener(event)
+            except Exception:
+                log.exception("A listener failed on %s", type(event).__name__)
+
+    def notify(self, about: Inbound, text: str) -> None:
+        self.publish(Notice(about.session_key, about.run_id, text))
+        self._delivery.send_notice(about, text)
+
+    def refuse(self, turn: Turn, error: ClawtrioError) -> None:
+        del self.open[turn.run_id]
+        turn._abandon(error)
+
+    def release_waiters(self, error: ClawtrioError) -> None:
+        for turn in self.open.values():
+            turn._abandon(error)
+
+    def outcome(self, message: Inbound, status: Status, *, text: str = "", reason: str | None = None) -> Outcome:
+        return Outcome(
+            run_id=message.run_id,
+            session_key=message.session_key,
+            status=status,
+            ended_at=self._clock(),
+            text=text,
+            reason=reason,
+            command=message.command,
+        )
+
+    def announce(self, outcomes: Sequence[Outcome], outbox: Sequence[Outgoing]) -> None:
+        for outcome in outcomes:
+            self.publish(Ended(outcome.session_key, outcome.run_id, outcome))
+        self._delivery.take(outbox)
+
+    async def end(
+        self, messages: Sequence[Inbound], status: Status, *, text: str = "", reason: str | None = None
+    ) -> None:
+        """Store and announce one outcome for messages that are in no transcript."""
+        if messages:
+            outcomes = [self.outcome(message, status, text=text, reason=reason) for message in messages]
+            self.announce(outcomes, await self.store(outcomes))
+
+    async def store(self, outcomes: Sequence[Outcome]) -> list[Outgoing]:
+        """Senders are told even when the disk is full. The write is then tried again by `catch_up`."""
+        outbox: list[Outgoing] = []
+        try:
+            row = await self._storage.row(outcomes[0].session_key)
+            outbox = self._delivery.replies([(self.open[o.run_id].message, o) for o in outcomes], row)
+            await self._storage.settle(outcomes, outbox)
+        except StorageError as error:
+            log.error("Could not store the outcome of %s: %s", outcomes[0].run_id, error)
+            self.unwritten.update((outcome.run_id, outcome) for outcome in outcomes)
+        return outbox
+
+    async def catch_up(self) -> None:
+        if outcomes := list(self.unwritten.values()):
+            with suppress(StorageError):
+                await self._storage.settle(outcomes)
+                for outcome in outcomes:
+                    self.unwritten.pop(outcome.run_id, None)

@@ -1,0 +1,105 @@
+"""`engine.turns`: what became of a message, or what it waits behind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Final, Literal
+
+import trio
+from msgspec import structs
+
+from clawtrio.engine.core import Core
+from clawtrio.engine.session import BusySessions, Session
+from clawtrio.engine.turn import Turn
+from clawtrio.envelope import Inbound, Outcome, Record
+
+PREVIEW_CHARS: Final = 200
+
+
+class TurnState(Record, frozen=True, kw_only=True):
+    run_id: str
+    session_key: str
+    phase: Literal["queued", "running", "ended"]
+    lane: str | None = None
+    accepted_at: int | None = None
+    preview: str | None = None
+    """The start of the message."""
+    position: int | None = None
+    """From 1, among the messages that wait in its session."""
+    behind: str | None = None
+    """The run id just ahead of it, or `lane:<name>` when it waits only for a place in its lane."""
+    joined: str | None = None
+    """The run that it has steered or been joined to."""
+    activity: str | None = None
+    """Of a running turn: `model`, `tool`, `waiting` or `stopping`."""
+    quiet_ms: int | None = None
+    """How long a running turn has made no progress."""
+    reply: str | None = None
+    """What a running turn has said so far."""
+    outcome: Outcome | None = None
+
+
+class Turns:
+    def __init__(self, core: Core, busy: BusySessions) -> None:
+        self._core, self._busy = core, busy
+
+    def handle(self, run_id: str) -> Turn | None:
+        """The turn that `submit` returned, as long as it has no outcome. Also for one from before a restart."""
+        return self._core.ledger.open.get(run_id)
+
+    async def get(self, run_id: str) -> TurnState | None:
+        """None for a run id that was never accepted, or whose outcome has expired."""
+        if turn := self.handle(run_id):
+            states = (state for state in self.pending(turn.session_key) if state.run_id == run_id)
+            return next(states, _state(turn.message, "running" if turn.message.command else "queued"))
+        known = self._core.ledger.unwritten.get(run_id) or await self._core.storage.turn(run_id)
+        return _ended(known) if isinstance(known, Outcome) else None
+
+    def pending(self, session_key: str | None = None) -> Iterator[TurnState]:
+        """The turns that run or wait, each session's in order. Use up the iterator before the next `await`."""
+        if session_key is None:
+            for session in self._busy.by_key.values():
+                yield from _states(session)
+        elif busy := self._busy.by_key.get(self._core.key(session_key)):
+            yield from _states(busy)
+
+    async def ended(self, session_key: str | None = None, limit: int = 50) -> list[TurnState]:
+        """The latest first."""
+        key = None if session_key is None else self._core.key(session_key)
+        return [_ended(outcome) for outcome in await self._core.storage.outcomes(key, limit)]
+
+    def is_running(self, full_key: str) -> bool:
+        """Whether the session has a run that has begun. One that waits does not count."""
+        session = self._busy.by_key.get(full_key)
+        return bool(session and session.run and session.run.is_active)
+
+
+def _states(session: Session) -> Iterator[TurnState]:
+    run, waiting = session.run, list(session.inbox)
+    behind = run.lead.run_id if run else None
+    if run and (live := run.conversation):
+        quiet_ms = round((trio.current_time() - live.pulse.progress_s) * 1000)
+        lead = _state(run.lead, "running")
+        yield structs.replace(lead, activity=live.pulse.activity, quiet_ms=quiet_ms, reply=live.reply.text)
+        for message in run.messages[1:]:
+            yield structs.replace(_state(message, "running"), joined=behind)
+    elif run:
+        waiting[:0], behind = run.messages, f"lane:{run.slot.lane}"
+    for position, message in enumerate(waiting, 1):
+        yield structs.replace(_state(message, "queued"), position=position, behind=behind)
+        behind = message.run_id
+
+
+def _state(message: Inbound, phase: Literal["queued", "running"]) -> TurnState:
+    return TurnState(
+        run_id=message.run_id,
+        session_key=message.session_key,
+        phase=phase,
+        lane=message.options.lane,
+        accepted_at=message.accepted_at,
+        preview=message.text[:PREVIEW_CHARS],
+    )
+
+
+def _ended(outcome: Outcome) -> TurnState:
+    return TurnState(run_id=outcome.run_id, session_key=outcome.session_key, phase="ended", outcome=outcome)

@@ -1,0 +1,54 @@
+"""Limits on what model calls may cost. Every call passes here, summaries and memory flushes too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from datetime import date
+
+from clawtrio.clock import Clock
+from clawtrio.errors import LimitReached
+from clawtrio.providers.api import Model, OnDelta, Request
+from clawtrio.providers.models import Models
+from clawtrio.storage.api import Records
+from clawtrio.transcript.messages import AssistantMessage
+
+
+class Meter:
+    """A limit is checked before each call, so the call that crosses it is finished and paid for."""
+
+    def __init__(
+        self, models: Models, records: Records, clock: Clock, per_run_usd: float | None, per_day_usd: float | None
+    ) -> None:
+        self._models, self._records, self._clock = models, records, clock
+        self._per_run_usd, self._per_day_usd = per_run_usd, per_day_usd
+        self._spent_usd: dict[str, float] = {}  # One item: the last day on which anything was spent.
+
+    async def load(self) -> None:
+        if self._per_day_usd is not None:
+            self._spent_usd = await self._records.get("spend", "day") or {}
+
+    def check_run(self, spent_usd: float) -> None:
+        if self._per_run_usd is not None and spent_usd >= self._per_run_usd:
+            raise LimitReached(f"This run cost ${spent_usd:.2f}, and spend.perRunUsd is ${self._per_run_usd:.2f}.")
+
+    async def complete(
+        self,
+        models: Sequence[Model],
+        request: Request,
+        on_delta: OnDelta,
+        *,
+        on_retry: Callable[[], None] | None = None,
+        profile: str | None = None,
+    ) -> AssistantMessage:
+        limit_usd = self._per_day_usd
+        if limit_usd is not None and (spent_usd := self._spent_usd.get(self._today(), 0.0)) >= limit_usd:
+            raise LimitReached(f"Today's model calls cost ${spent_usd:.2f}, and spend.perDayUsd is ${limit_usd:.2f}.")
+        answer = await self._models.complete(list(models), request, on_delta, on_retry=on_retry, profile=profile)
+        if limit_usd is not None and answer.usage.cost.total:
+            today = self._today()
+            self._spent_usd = {today: self._spent_usd.get(today, 0.0) + answer.usage.cost.total}
+            await self._records.put("spend", "day", self._spent_usd)
+        return answer
+
+    def _today(self) -> str:
+        return date.fromtimestamp(self._clock() / 1000).isoformat()
