@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import msgspec
 
-from clawtrio.config.schema import Key, dotted
+from clawtrio.config.tree import Key, Table, dotted, merge
 from clawtrio.errors import ConfigError
 from clawtrio.jsontext import decode_json, well_formed
 
@@ -19,42 +19,6 @@ MAX_FILES: Final = 1000
 MAX_NESTING: Final = 64
 _ENV_LINE: Final = r"""(?mx) ^[ \t]* (?:export[ \t]+)? ([\w.-]+) [ \t]*=[ \t]*
     (?: "((?:\\.|[^"\\])*)" | '([^']*)' | (.*?) ) [ \t]* (?:(?<=[\s"'])\#.*)? $"""
-
-
-class Table(dict[str, Any]):
-    """A JSON object that remembers the file from which each of its keys came."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.sources: dict[str, str] = {}
-
-    def put(self, name: str, value: Any, source: str) -> None:
-        self[name], self.sources[name] = value, source
-
-
-def merge(base: Any, top: Any, *, join_lists: bool = False) -> Any:
-    """`top` laid over `base`. Objects merge deeply. Neither is changed."""
-    if join_lists and isinstance(base, list) and isinstance(top, list):
-        return base + top
-    if not (isinstance(base, Table) and isinstance(top, Table)):
-        return top
-    merged = Table()
-    for table in (base, top):
-        for name, value in table.items():
-            merged.put(name, merge(merged.get(name), value, join_lists=join_lists), table.sources[name])
-    return merged
-
-
-def locate(root: Table, key: Key) -> str:
-    """The file that set a key, and the key: the start of a message about it."""
-    node: Any = root
-    source = ""
-    for part in key:
-        if isinstance(node, Table) and isinstance(part, str) and part in node:
-            source, node = node.sources[part], node[part]
-        elif isinstance(node, list) and isinstance(part, int):
-            node = node[part]
-    return f"{source}: {dotted(key)}"
 
 
 def read_text(path: Path) -> str | None:

@@ -11,16 +11,17 @@ from typing import Any, Final
 from msgspec import structs
 
 from clawtrio import keys
-from clawtrio.config.files import Reader, Table, locate, merge, read_env
+from clawtrio.config.files import Reader, read_env
 from clawtrio.config.policy import tool_policy
 from clawtrio.config.resolved import Agent, Config
-from clawtrio.config.schema import BadValue, Builder, Key, dotted
+from clawtrio.config.schema import BadValue, Builder
 from clawtrio.config.secrets import Secrets
-from clawtrio.config.settings import AgentEntry, ExecSettings, ModelChoice, OwnSettings, Settings
+from clawtrio.config.settings import AgentEntry, Compaction, ModelChoice, OwnSettings, Settings
+from clawtrio.config.tree import OVERRIDES, Key, Table, dotted, locate, merge
 from clawtrio.errors import ConfigError
 
 # The loader acts on these itself, or they are OpenClaw's notes to itself.
-_NOT_SETTINGS: Final = ("$schema", "env", "secrets", "meta", "wizard")
+_NOT_SETTINGS: Final = ("$schema", "env", "secrets", "meta", "wizard", "clawtrio", "compaction")
 
 
 def load_config(
@@ -51,7 +52,7 @@ class _Loader:
         more_roots = filter(None, self._environ.get("OPENCLAW_INCLUDE_ROOTS", "").split(os.pathsep))
         own_path = self._state_dir / "clawtrio" / "config.json5"
         reader = Reader([self._path.parent, self._path.resolve().parent, *map(self._expand, more_roots)])
-        self.root: Table = merge(reader.read(self._path), reader.adopt(overrides, "overrides"))
+        self.root: Table = merge(reader.read(self._path), reader.adopt(overrides, OVERRIDES))
         own = merge(Reader([self._state_dir]).read(own_path), self.root.get("clawtrio") or Table())
         self.root.put("clawtrio", own, str(own_path))
 
@@ -65,27 +66,31 @@ class _Loader:
         own = builder.build(OwnSettings, self.root["clawtrio"], ("clawtrio",))
         for key in builder.unknown:
             raise BadValue(key, "is not a setting of clawtrio")
-        builder.build(AgentEntry, {"id": "", "compaction": self.root.get("compaction")})  # Errors at their own key.
-        rest = {
-            name: value for name, value in self.root.items() if name not in (*_NOT_SETTINGS, "clawtrio", "compaction")
-        }
-        settings = builder.build(Settings, rest)
-        unserved = dict(builder.unknown)
-        agents = self._agents(settings, builder, unserved)
-        marked = [agent for agent in agents.values() if agent.settings.default]
+        builder.build(Compaction, self.root.get("compaction") or Table(), ("compaction",))
+        settings = self._without_proxy_auth(builder.build(Settings, self.root))
+        unserved = {key: value for key, value in builder.unknown.items() if dotted(key) not in _NOT_SETTINGS}
+        entries = self._entries(settings, builder)
+        agents = {entry.id: self._agent(settings, entry, at, unserved) for at, entry in enumerate(entries)}
         return Config(
             **structs.asdict(settings),
             state_dir=self._state_dir,
             path=self._path,
             own=own,
             environ=self._environ,
-            default_agent=marked[0].id if marked else next(iter(agents)),
+            default_agent=next(entry.id for entry in entries if entry.default),
             agents_by_id=agents,
             unserved=tuple(map(dotted, unserved)),
             warnings=tuple(dict.fromkeys(self._warnings)),
             secret_names=secrets.names(),
             secret_values=secrets.values(),
         )
+
+    def _without_proxy_auth(self, settings: Settings) -> Settings:
+        if settings.gateway.auth.mode != "trusted-proxy":
+            return settings
+        self._warnings.append("gateway.auth.mode trusted-proxy is not served, so every client needs the token.")
+        auth = structs.replace(settings.gateway.auth, mode="token")
+        return structs.replace(settings, gateway=structs.replace(settings.gateway, auth=auth))
 
     def _find(self, given: Path | None) -> tuple[Path, Path]:
         named = self._environ.get("OPENCLAW_STATE_DIR", "").strip()
@@ -111,51 +116,44 @@ class _Loader:
         filled = {name: fill.substitute(value, (name,)) for name, value in given.items()}
         return {name: value for name, value in filled.items() if value != "${" + name + "}"}
 
-    def _agents(self, settings: Settings, builder: Builder, unserved: dict[Key, Any]) -> dict[str, Agent]:
-        section = _table(self.root, "agents")
-        top_level = Table()
-        top_level.put("compaction", self.root.get("compaction"), str(self._path))
-        defaults = merge(top_level, _table(section, "defaults"))
-        listed = section.get("list") or [Table()]
-        entries = settings.agents.list or (AgentEntry(id=keys.DEFAULT_AGENT),)
-        default_at = next((at for at, entry in enumerate(entries) if entry.default), 0)
-        agents: dict[str, Agent] = {}
+    def _entries(self, settings: Settings, builder: Builder) -> list[AgentEntry]:
+        """Each agent's settings: its own, over `agents.defaults`, over the top-level `compaction` and `tools.exec`."""
+        base, tools = Table(), Table()
+        tools.put("exec", _table(self.root, "tools", "exec"), "")
+        base.put("tools", tools, "")
+        base.put("compaction", self.root.get("compaction"), "")
+        defaults = merge(base, _table(self.root, "agents", "defaults"))
+        listed = _table(self.root, "agents").get("list") or [Table()]
+        written = settings.agents.list or (AgentEntry(id=keys.DEFAULT_AGENT),)
+        default_at = next((at for at, entry in enumerate(written) if entry.default), 0)
+        entries: list[AgentEntry] = []
         for at, item in enumerate(listed if isinstance(listed, list) else [listed]):
             key = ("agents", "list", at)
-            merged = {**merge(defaults, item), "id": keys.agent_id(entries[at].id)}
-            if merged["id"] in agents:
+            merged = {**merge(defaults, item), "id": keys.agent_id(written[at].id), "default": at == default_at}
+            if any(entry.id == merged["id"] for entry in entries):
                 raise BadValue((*key, "id"), "is the id of an earlier agent")
             # An agent's own model has no shared fallbacks, and only the default agent has the shared workspace.
             merged["model"] = item.get("model") or defaults.get("model")
-            if at != default_at and not item.get("workspace"):
-                shared = settings.agents.defaults.workspace
-                merged["workspace"] = f"{shared}/{merged['id']}" if shared else None
-            entry = builder.build(AgentEntry, merged, key)
-            exec_ = builder.build(
-                ExecSettings, merge(_table(self.root, "tools", "exec"), _table(item, "tools", "exec"))
-            )
-            restrictions = {
-                name: value for name, value in unserved.items() if name[0] == "tools" or name[:4] == (*key, "tools")
-            }
-            zone_key = (*key, "userTimezone") if "userTimezone" in item else ("agents", "defaults", "userTimezone")
-            agents[entry.id] = self._agent(settings, entry, exec_, restrictions, zone_key, at == default_at)
-        return agents
+            if at != default_at and not item.get("workspace") and (shared := settings.agents.defaults.workspace):
+                merged["workspace"] = f"{shared}/{merged['id']}"
+            entries.append(builder.build(AgentEntry, merged, key))
+        return entries
 
-    def _agent(
-        self,
-        settings: Settings,
-        entry: AgentEntry,
-        exec_: ExecSettings,
-        restrictions: dict[Key, Any],
-        zone_key: Key,
-        is_default: bool,
-    ) -> Agent:
+    def _agent(self, settings: Settings, entry: AgentEntry, at: int, unserved: dict[Key, Any]) -> Agent:
+        key = ("agents", "list", at)
+        restrictions = {
+            name: value for name, value in unserved.items() if name[0] == "tools" or name[:4] == (*key, "tools")
+        }
+        if entry.user_timezone == settings.agents.defaults.user_timezone:
+            zone_key: Key = ("agents", "defaults", "userTimezone")
+        else:
+            zone_key = (*key, "userTimezone")
         home = self._state_dir / "agents" / entry.id
         store = settings.session.store
         store_path = self._expand(store.replace("{agentId}", entry.id)) if store else home / "sessions/sessions.json"
-        workspace = self._state_dir / ("workspace" if is_default else f"workspace-{entry.id}")
+        workspace = self._state_dir / ("workspace" if entry.default else f"workspace-{entry.id}")
         model = entry.model if isinstance(entry.model, ModelChoice) else ModelChoice(entry.model)
-        tools, warnings = tool_policy(settings, entry, exec_, restrictions)
+        tools, warnings = tool_policy(settings, entry, restrictions)
         self._warnings += warnings
         return Agent(
             id=entry.id,

@@ -8,15 +8,16 @@ from typing import Any, Final
 
 from msgspec import Struct, structs
 
-from clawtrio.config.schema import Builder, Key, dotted
+from clawtrio.config.schema import Builder
 from clawtrio.config.settings import AgentEntry, ExecSettings, Settings, ToolRules
+from clawtrio.config.tree import Key, dotted
 
 _PROFILES: Final = {
     "minimal": ("session_status",),
     "coding": ("group:fs", "group:runtime", "group:sessions", "group:memory", "cron"),
     "messaging": ("group:messaging", "sessions_list", "sessions_history", "sessions_send", "session_status"),
 }
-_COMMANDS: Final = ("group:runtime", "exec", "process")
+_COMMANDS: Final = ("exec", "process", "group:runtime")
 _ALIASES: Final = {"bash": "exec", "group:openclaw": "*", "group:plugins": "group:memory"}
 # Keys under `tools`, and what each guards while it is not served.
 _GUARDS: Final = {
@@ -25,7 +26,7 @@ _GUARDS: Final = {
     "message": ("message",),
     "exec.mode": _COMMANDS,
 }
-_RULES_BY_CASE: Final = ("byProvider", "toolsBySender")
+_RULES_BY_CASE: Final = ("byprovider", "toolsbysender")
 
 
 def matches(patterns: Iterable[str], name: str, groups: Iterable[str] = ()) -> bool:
@@ -51,9 +52,7 @@ class ToolPolicy(Struct, frozen=True):
         return not matches(self.deny, name, groups) and all(matches(listed, name, groups) for listed in self.allow)
 
 
-def tool_policy(
-    settings: Settings, agent: AgentEntry, exec_: ExecSettings, unserved: Mapping[Key, Any]
-) -> tuple[ToolPolicy, list[str]]:
+def tool_policy(settings: Settings, agent: AgentEntry, unserved: Mapping[Key, Any]) -> tuple[ToolPolicy, list[str]]:
     """An agent's policy, and a warning for each restriction that had to be widened.
 
     `unserved` holds the unknown keys of the global and the agent's `tools`.
@@ -65,13 +64,13 @@ def tool_policy(
         structs.replace(own, also_allow=extra),
     ]
     warnings = []
-    for warning, rule in _unmet_restrictions(agent, exec_, unserved):
+    for warning, rule in _unmet_restrictions(agent, unserved):
         warnings.append(warning)
         rules.append(rule)
     memory_slot = settings.plugins.slots.get("memory")
     if not (settings.plugins.permits("memory-core") and agent.memory_search.enabled and memory_slot != "none"):
         rules.append(ToolRules(deny=("group:memory",)))
-    if exec_.security == "deny":
+    if own.exec.security == "deny":
         rules.append(ToolRules(deny=_COMMANDS))
     allow = tuple(
         listed + rule.also_allow
@@ -80,19 +79,18 @@ def tool_policy(
         if listed
     )
     deny = tuple(pattern for rule in rules for pattern in rule.deny)
-    return ToolPolicy(allow, deny, exec_, shared.elevated.enabled and own.elevated.enabled), warnings
+    elevated = shared.elevated.enabled and own.elevated.enabled and not any("elevated" in key for key in unserved)
+    return ToolPolicy(allow, deny, own.exec, elevated), warnings
 
 
-def _unmet_restrictions(
-    agent: AgentEntry, exec_: ExecSettings, unserved: Mapping[Key, Any]
-) -> Iterator[tuple[str, ToolRules]]:
-    if agent.sandbox.mode != "off" or exec_.host in ("sandbox", "node"):
+def _unmet_restrictions(agent: AgentEntry, unserved: Mapping[Key, Any]) -> Iterator[tuple[str, ToolRules]]:
+    if agent.sandbox.mode != "off" or agent.tools.exec.host in ("sandbox", "node"):
         warning = f"The agent {agent.id} may not run commands: it is set to use a sandbox or a node, and has neither."
         yield warning, ToolRules(deny=_COMMANDS)
     for key, value in unserved.items():
-        name = dotted(key[key.index("tools") + 1 :])
-        if guarded := _GUARDS.get(name):
-            yield f"{dotted(key)} is not served, so {', '.join(guarded)} is off.", ToolRules(deny=guarded)
+        name = dotted(key[key.index("tools") + 1 :]).lower().replace("_", "")
+        if (guarded := _GUARDS.get(name)) and value != "full":
+            yield f"{dotted(key)} is not served, so these tools are off: {', '.join(guarded)}.", ToolRules(deny=guarded)
         elif isinstance(value, dict) and (
             name in _RULES_BY_CASE or (name == "sandbox" and agent.sandbox.mode != "off")
         ):

@@ -12,8 +12,9 @@ from typing import Annotated, Any, Final, Literal, TypeVar, Union, cast, get_arg
 
 import msgspec
 
+from clawtrio.config.tree import Key, Table
+
 T = TypeVar("T")
-Key = tuple[str | int, ...]
 
 Secret = Annotated[str, "secret"]
 """A string, or a reference to a variable or a file. Its value is kept out of errors and logs."""
@@ -27,7 +28,7 @@ Days = Annotated[timedelta, "d"]
 _SECONDS: Final = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _NUMBER: Final = r"(\d{1,15}(?:\.\d+)?)"
 _KINDS: Final = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
-# Names from earlier versions of OpenClaw, each taken where its meaning is one of the choices.
+# Older and shorter names, each taken where its meaning is one of the choices.
 _OLD_NAMES: Final = {
     "queue": "steer",
     "steer-backlog": "followup",
@@ -40,10 +41,6 @@ class BadValue(Exception):
     def __init__(self, key: Key, problem: str) -> None:
         super().__init__(problem)
         self.key = key
-
-
-def dotted(key: Key) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
 
 
 def parse_duration(text: str, bare_unit: str) -> timedelta:
@@ -70,7 +67,7 @@ class Builder:
         """The keys that have no field, and their values."""
 
     def build(self, kind: type[T], value: Any, key: Key = ()) -> T:
-        """Raises `BadValue`."""
+        """Raises `BadValue`. Keys in another letter case get their usual one in `value`, so that it can be merged."""
         return cast(T, self._any(kind, value, key))
 
     def _any(self, kind: Any, value: Any, key: Key) -> Any:
@@ -89,11 +86,11 @@ class Builder:
         if _json_type(kind) is dict:
             if not isinstance(value, dict):
                 raise BadValue(key, "must be an object")
-            given = {name: item for name, item in value.items() if item is not None}
             if origin is not dict:
-                return self._struct(kind, given, key)
+                return self._struct(kind, value, key)
             if args[1] is Any:
                 return value
+            given = {name: item for name, item in value.items() if item is not None}
             built = {name: self._any(args[1], item, (*key, name)) for name, item in given.items()}
             return {name: item for name, item in built.items() if item is not None}
         try:
@@ -104,13 +101,17 @@ class Builder:
     def _struct(self, kind: type[msgspec.Struct], given: dict[str, Any], key: Key) -> Any:
         fields = {_plain(field.encode_name): field for field in msgspec.structs.fields(kind)}
         values = {}
-        for name, item in given.items():
+        for name, item in list(given.items()):
+            if item is None:
+                continue
             if (field := fields.get(_plain(name))) is None:
                 self.unknown[*key, name] = item
-            elif field.name in values:
-                raise BadValue((*key, name), "is set twice, in different spellings")
-            else:
-                values[field.name] = self._any(field.type, item, (*key, name))
+                continue
+            if name != field.encode_name and given.get(field.encode_name) is not None:
+                raise BadValue((*key, name), f"is another spelling of {field.encode_name}, which is set too")
+            if name != field.encode_name and isinstance(given, Table):
+                given.rename(name, field.encode_name)
+            values[field.name] = self._any(field.type, item, (*key, field.encode_name))
         for field in fields.values():
             if field.required and field.name not in values:
                 raise BadValue(key, f"needs the key {field.encode_name}")

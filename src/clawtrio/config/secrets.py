@@ -9,14 +9,15 @@ from typing import Any, Final
 
 import msgspec
 
-from clawtrio.config.files import Table, read_text
-from clawtrio.config.schema import BadValue, Key
+from clawtrio.config.files import read_text
+from clawtrio.config.schema import BadValue
+from clawtrio.config.tree import Key, Table
 from clawtrio.jsontext import decode_json
 
 _PLACEHOLDER: Final = re.compile(r"\$(\$?)\{([A-Z_][A-Z0-9_]*)\}")
 _SECRET_NAME: Final = re.compile(
     r"(?:api_?keys?|token|secret|password|passwd|credentials?|authorization|(?:access|private|secret)_?key|_key)"
-    r"(?:_\d+)?$"
+    r"(?:_|$)"
 )
 MIN_SECRET_CHARS: Final = 8
 """Shorter values are stand-ins such as `none` or `ollama`. Masking them would garble ordinary text."""

@@ -210,6 +210,7 @@ class Sandbox(Section, frozen=True):
 class AgentDefaults(Section, frozen=True):
     model: str | ModelChoice | None = None
     models: dict[str, ListedModel] = {}
+    params: dict[str, Any] = {}
     workspace: str | None = None
     max_concurrent: Positive = 4
     timeout_seconds: Seconds = 172_800

@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from clawtrio.config.settings import Compaction
 from clawtrio.context.estimate import context_tokens, estimate
-from clawtrio.context.mend import is_transcript_only
 from clawtrio.storage.rows import SessionRow
 from clawtrio.transcript.branch import Branch, Item
 from clawtrio.transcript.entries import FileLists
@@ -101,15 +100,16 @@ def _find_cut(items: Sequence[Item], start: int, keep_tokens: int) -> int | None
     awaits_call = False
     for at in range(len(items) - 1, start - 1, -1):
         message = items[at].message
-        kept += estimate(message)
+        kept += (size := estimate(message))
         if cut is not None and kept > keep_tokens:
             break
         if isinstance(message, ToolResult):
             awaits_call = True
         elif isinstance(message, AssistantMessage):
-            if not is_transcript_only(message):
+            # A cut at a reply that is never sent would summarise the request that still waits for one.
+            if size:
                 cut, awaits_call = at, False
-        elif not awaits_call:
+        elif size and not awaits_call:
             cut = at
     return cut
 

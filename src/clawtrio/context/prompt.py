@@ -55,7 +55,8 @@ class Audience(Struct, frozen=True):
 def audience(session_key: str, owner: bool) -> Audience:
     name = keys.name_of(session_key)
     # A thread is as public as the chat that it is in.
-    private = owner and keys.chat_kind(re.sub(":(?:thread|topic):", ":", session_key)) == "direct"
+    direct = keys.chat_kind(re.sub(":(?:thread|topic):", ":", session_key)) == "direct"
+    private = owner and direct and session_key != "global"  # That one session takes in the groups too.
     files: tuple[str, ...] = BOOTSTRAP_FILES
     if name.startswith("subagent:"):
         files = ("AGENTS.md", "TOOLS.md")

@@ -43,7 +43,7 @@ _FLUSH_PROMPT: Final = (
     "Older messages are about to be replaced by a summary. Add whatever will matter later, and is not yet saved, "
     f"to memory/YYYY-MM-DD.md. Then reply {NO_REPLY}."
 )
-_FLUSH_SYSTEM: Final = f"This turn is for saving memories, and nobody sees it. You can only append to files in memory/. End with {NO_REPLY}."
+_FLUSH_SYSTEM: Final = f"Nobody sees this turn. You can only append to files in memory/. End with {NO_REPLY}."
 RESULT_TOKENS: Final = 500
 MAX_SUMMARY_TOKENS: Final = 16_000
 _INSTRUCTION_TOKENS: Final = 400
