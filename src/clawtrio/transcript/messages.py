@@ -77,7 +77,7 @@ class Usage(Struct, frozen=True, rename="camel"):
     def context(self) -> int:
         """The size of the request and the reply together. 0 if it is not known."""
         if self.context_usage is UNSET:
-            return self.prompt + self.output
+            return max(self.total_tokens, self.prompt + self.output)
         return max(self.context_usage.total_tokens, self.prompt)
 
 

@@ -88,7 +88,8 @@ def index_lines(data: bytes, offset: int = 0, isa: Isa = BEST_ISA) -> list[Line]
             if parent_start < parent_end:
                 parent_id = _id_text(data[done + parent_start : done + parent_end], flags)
             raw = rest[start:end]
-            message_start, message_end = message_start - start, message_end - start
+            if message_end:
+                message_start, message_end = message_start - start, message_end - start
             lines.append(
                 Line(base + start, base + end, kind, flags, entry_id, parent_id, raw, message_start, message_end)
             )
