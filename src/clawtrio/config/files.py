@@ -17,6 +17,7 @@ MAX_FILE_BYTES: Final = 2 * 2**20
 MAX_INCLUDE_DEPTH: Final = 10
 MAX_FILES: Final = 1000
 MAX_NESTING: Final = 64
+_ONLY_COMMENTS: Final = r"(?:\s|//.*|/\*(?s:.*?)\*/)*+"
 _ENV_LINE: Final = r"""(?mx) ^[ \t]* (?:export[ \t]+)? ([\w.-]+) [ \t]*=[ \t]*
     (?: "((?:\\.|[^"\\])*)" | '([^']*)' | (.*?) ) [ \t]* (?:(?<=[\s"'])\#.*)? $"""
 
@@ -109,8 +110,10 @@ class Reader:
 
 
 def _parse(path: Path, text: str) -> Any:
+    if re.fullmatch(_ONLY_COMMENTS, text):
+        return {}
     try:
-        return decode_json(text.strip() or "{}")
+        return decode_json(text)
     except msgspec.DecodeError:
         import json5
 

@@ -58,11 +58,8 @@ def tool_policy(settings: Settings, agent: AgentEntry, unserved: Mapping[Key, An
     `unserved` holds the unknown keys of the global and the agent's `tools`.
     """
     shared, own = settings.tools, agent.tools
-    extra = shared.also_allow + own.also_allow
-    rules: list[ToolRules] = [
-        structs.replace(shared, profile=None if own.profile else shared.profile, also_allow=extra),
-        structs.replace(own, also_allow=extra),
-    ]
+    profile = ToolRules(profile=own.profile or shared.profile, also_allow=shared.also_allow + own.also_allow)
+    rules: list[ToolRules] = [profile, structs.replace(shared, profile=None), structs.replace(own, profile=None)]
     warnings = []
     for warning, rule in _unmet_restrictions(agent, unserved):
         warnings.append(warning)

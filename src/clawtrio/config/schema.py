@@ -12,7 +12,7 @@ from typing import Annotated, Any, Final, Literal, TypeVar, Union, cast, get_arg
 
 import msgspec
 
-from clawtrio.config.tree import Key, Table
+from clawtrio.config.tree import Key, Table, merge
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class Builder:
         """The keys that have no field, and their values."""
 
     def build(self, kind: type[T], value: Any, key: Key = ()) -> T:
-        """Raises `BadValue`. Keys in another letter case get their usual one in `value`, so that it can be merged."""
+        """Raises `BadValue`. Tidies the keys of `value` in place, so that it can be merged with others afterwards."""
         return cast(T, self._any(kind, value, key))
 
     def _any(self, kind: Any, value: Any, key: Key) -> Any:
@@ -100,22 +100,32 @@ class Builder:
 
     def _struct(self, kind: type[msgspec.Struct], given: dict[str, Any], key: Key) -> Any:
         fields = {_plain(field.encode_name): field for field in msgspec.structs.fields(kind)}
+        if isinstance(given, Table):
+            _tidy(given, {plain: field.encode_name for plain, field in fields.items()}, key)
         values = {}
-        for name, item in list(given.items()):
-            if item is None:
-                continue
+        for name, item in given.items():
             if (field := fields.get(_plain(name))) is None:
                 self.unknown[*key, name] = item
-                continue
-            if name != field.encode_name and given.get(field.encode_name) is not None:
-                raise BadValue((*key, name), f"is another spelling of {field.encode_name}, which is set too")
-            if name != field.encode_name and isinstance(given, Table):
-                given.rename(name, field.encode_name)
-            values[field.name] = self._any(field.type, item, (*key, field.encode_name))
+            elif item is not None:
+                values[field.name] = self._any(field.type, item, (*key, name))
         for field in fields.values():
             if field.required and field.name not in values:
                 raise BadValue(key, f"needs the key {field.encode_name}")
         return kind(**values)
+
+
+def _tidy(table: Table, spellings: dict[str, str], key: Key) -> None:
+    """Drop the nulls, and give each key its usual spelling. Of two spellings from different files, the later wins."""
+    tidy = Table()
+    for name, value in table.items():
+        usual, source = spellings.get(_plain(name), name), table.sources[name]
+        if tidy.sources.get(usual) == source:
+            raise BadValue((*key, name), f"is another spelling of {usual}, which is set too")
+        if value is not None:
+            tidy.put(usual, merge(tidy.get(usual), value), source)
+    table.clear()
+    table.update(tidy)
+    table.sources = tidy.sources
 
 
 def _plain(name: str) -> str:
@@ -139,10 +149,11 @@ def _scalar(kind: Any, value: Any) -> Any:
         return _choice(get_args(base), value)
     if base is str and type(value) is int:  # Ids of users and chats are often written as numbers.
         return str(value)
-    if base is not str and isinstance(value, str):  # `${PORT}` can only give text.
-        value = value.strip()
+    if base is str and "\0" in str(value):
+        raise ValueError("must not hold a NUL character")
     try:
-        result = msgspec.convert(value, kind, strict=False)
+        # Not strict, because `${PORT}` can only give text.
+        result = msgspec.convert(value.strip() if isinstance(value, str) else value, kind, strict=False)
         if not isinstance(result, float) or math.isfinite(result):
             return result
     except msgspec.ValidationError:

@@ -19,9 +19,6 @@ class Table(dict[str, Any]):
     def put(self, name: str, value: Any, source: str) -> None:
         self[name], self.sources[name] = value, source
 
-    def rename(self, old: str, new: str) -> None:
-        self.put(new, self.pop(old), self.sources[old])
-
 
 def merge(base: Any, top: Any, *, join_lists: bool = False) -> Any:
     """`top` laid over `base`. Objects merge deeply. Neither is changed."""
