@@ -54,3 +54,5 @@ class Tool(Struct, frozen=True, kw_only=True):
     owner_only: bool = True
     sequential: bool = False
     """Whether a batch with this tool in it runs one call at a time, in the model's order."""
+    threaded: bool = False
+    """Whether a call runs in a thread. That cannot be stopped, so a cancelled call is reported as abandoned."""

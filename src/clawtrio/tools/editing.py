@@ -1,0 +1,70 @@
+"""How an edit or a note changes a text. No I/O."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Final
+
+from msgspec import Struct
+
+from clawtrio.errors import ToolError
+
+_BOM: Final = "\ufeff"
+_LINE_END: Final = re.compile(r"\r\n|\n|\r")
+
+
+class Edit(Struct, rename="camel"):
+    old_text: str
+    new_text: str
+
+
+def apply_edits(text: str, edits: Sequence[Edit]) -> str:
+    """Make all the edits or none. Line endings match in any form, and new lines end like their neighbours."""
+    if not edits:
+        raise ToolError("`edits` is empty.")
+    places = sorted((*_find(text, edit.old_text, number), edit.new_text) for number, edit in enumerate(edits, 1))
+    if any(before[1] > after[0] for before, after in pairwise(places)):
+        raise ToolError("Two edits overlap. Join them into one. Nothing was changed.")
+    for start, end, new_text in reversed(places):
+        text = text[:start] + _LINE_END.sub(_line_ending(text, start), new_text) + text[end:]
+    return text
+
+
+def _find(text: str, old_text: str, number: int) -> tuple[int, int]:
+    if not old_text:
+        raise ToolError(f"The oldText of edit {number} is empty. Nothing was changed.")
+    pattern = re.compile(r"(?:\r\n|(?<!\r)\n|\r(?!\n))".join(map(re.escape, _LINE_END.split(old_text))))
+    if not (found := pattern.search(text)):
+        raise ToolError(f"The oldText of edit {number} is not in the file. Copy it exactly. Nothing was changed.")
+    if pattern.search(text, found.start() + 1):
+        raise ToolError(f"The oldText of edit {number} occurs more than once. Quote more of it. Nothing was changed.")
+    return found.span()
+
+
+def _line_ending(text: str, position: int) -> str:
+    found = _LINE_END.search(text, position) or _LINE_END.search(text)
+    return found[0] if found else "\n"
+
+
+def note_addition(note: str, content: str) -> str:
+    """What to append to a note so that it holds `content`, without repeating what it holds already.
+
+    A model that means to append often writes the note out again, as it was when it read it, and then its own lines.
+    """
+    old, new = (_LINE_END.split(text.removeprefix(_BOM).rstrip()) for text in (note, content))
+    if _holds(old, new):
+        return ""
+    known = iter(line.strip() for line in old if line.strip())
+    while new and (not new[0].strip() or new[0].strip() == next(known, None)):
+        del new[0]
+    if not new or _holds(old, new):
+        return ""
+    ending = _line_ending(note, 0)
+    return ending * (bool(note) and not note.endswith(("\n", "\r"))) + ending.join(new) + ending
+
+
+def _holds(lines: list[str], part: list[str]) -> bool:
+    whole, sought = ("".join(f"\n{line.strip()}" for line in each if line.strip()) + "\n" for each in (lines, part))
+    return sought in whole

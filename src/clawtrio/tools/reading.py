@@ -1,0 +1,81 @@
+"""What the model is shown of a file or a folder. Everything here blocks, and is run in a thread."""
+
+from __future__ import annotations
+
+import base64
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, Final
+
+from clawtrio.errors import ToolError
+from clawtrio.tools.api import Content
+from clawtrio.tools.workspace import open_regular
+from clawtrio.transcript.messages import Image, Text
+
+MAX_LINES: Final = 2000
+MAX_CHARS: Final = 50_000
+_MAX_IMAGE_BYTES: Final = 3_750_000  # 5 MB in Base64, the lowest limit among the model APIs.
+_MAX_SKIPPED_BYTES: Final = 1 << 30
+_IMAGE_STARTS: Final = {
+    "image/png": rb"\x89PNG\r\n\x1a\n....IHDR",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a.*\x00",
+    "image/webp": rb"RIFF....WEBPVP8",
+}
+
+
+def show(target: Path, first: int = 1, count: int = MAX_LINES, *, resume_by: str = "offset") -> Content:
+    """An image, or some lines of a text file or of a folder's listing."""
+    if target.is_dir():
+        names = sorted(f"{entry.name}{'/' * entry.is_dir()}\n" for entry in target.iterdir())
+        return (Text(_page(iter(names), first, count, resume_by)),)
+    with open_regular(target) as file:
+        start = file.read(8192)
+        for mime_type, pattern in _IMAGE_STARTS.items():
+            if re.match(pattern, start, re.DOTALL):
+                return (_image(start + file.read(_MAX_IMAGE_BYTES), mime_type),)
+        if b"\0" in start:
+            raise ToolError(f"{target.name} is a binary file, or text that is not UTF-8.")
+        file.seek(0)
+        return (Text(_page(_lines(file), first, count, resume_by)),)
+
+
+def _image(data: bytes, mime_type: str) -> Image:
+    if len(data) > _MAX_IMAGE_BYTES:
+        raise ToolError(f"The image is over {_MAX_IMAGE_BYTES / 1e6} MB. Make a smaller copy and read that.")
+    return Image(base64.b64encode(data).decode(), mime_type)
+
+
+def _lines(file: BinaryIO) -> Iterator[str]:
+    """The lines of a file, in constant memory however long they are."""
+    with io.TextIOWrapper(file, "utf-8-sig", "replace") as text:
+        seen = 0
+        while line := text.readline(MAX_CHARS):
+            part = line
+            seen += len(line)
+            while not part.endswith("\n") and seen < _MAX_SKIPPED_BYTES and (part := text.readline(MAX_CHARS)):
+                seen += len(part)
+                if part != "\n":
+                    line = f"{line[:MAX_CHARS]} [This line is cut after {MAX_CHARS} characters.]\n"
+            yield line
+            if seen >= _MAX_SKIPPED_BYTES:
+                raise ToolError("Only the first gigabyte of a file can be read.")
+
+
+def _page(lines: Iterator[str], first: int, count: int, resume_by: str) -> str:
+    first = max(first, 1)
+    skipped = sum(1 for _ in islice(lines, first - 1))
+    shown: list[str] = []
+    size = 0
+    for line in lines:
+        size += len(line)
+        if shown and (len(shown) >= min(count, MAX_LINES) or size > MAX_CHARS):
+            after = first + len(shown)
+            return f"{''.join(shown)}\n[Lines {first}-{after - 1}. There is more from {resume_by}={after}.]"
+        shown.append(line)
+    if not shown and first > 1:
+        raise ToolError(f"Line {first} is past the end: there are {skipped} lines.")
+    return "".join(shown) or "(empty)"
