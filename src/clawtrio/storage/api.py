@@ -15,6 +15,7 @@ from clawtrio.storage.rows import RowChanges, RowPage, SessionRow
 from clawtrio.transcript.branch import Branch
 from clawtrio.transcript.entries import Entry
 from clawtrio.transcript.history import HistoryPage
+from clawtrio.transcript.texts import BranchPoint
 
 
 class Claim(Protocol):
@@ -124,6 +125,9 @@ class Storage(Protocol):
 
     async def history(self, row: SessionRow, limit: int, before: str | None = None) -> HistoryPage:
         """A page of the active branch, compacted parts included, read from the tail."""
+
+    async def tree(self, row: SessionRow, limit: int) -> list[BranchPoint]:
+        """The latest places where a transcript branches."""
 
     def watch_rows(self, on_change: Callable[[str, Literal["patch", "delete"]], None]) -> None:
         """Have `on_change` called with the key of each row that is edited from outside."""

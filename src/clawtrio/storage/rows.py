@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final
 
+import msgspec
 from msgspec import Struct
 
 RowChanges = Mapping[str, Any]
 """New values by their names in `sessions.json`. None removes a field."""
+
+_SAFE_ID: Final = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+_OLD_NAMES: Final = {"provider": "channel", "lastProvider": "lastChannel", "room": "groupChannel"}
 
 
 class SessionRow(Struct, frozen=True, kw_only=True, rename="camel"):
@@ -74,3 +79,36 @@ class RowPage(Struct, frozen=True):
     """The most recently updated first."""
     total: int
     """How many rows match in all."""
+
+
+def is_session_id(value: object) -> bool:
+    """Whether a value can stand in a file's name as a session id."""
+    return isinstance(value, str) and _SAFE_ID.fullmatch(value) is not None
+
+
+def with_current_names(stored: dict[str, Any]) -> dict[str, Any]:
+    """Rename the fields of older stores. One whose new name is taken stays as it is."""
+    renames = {old: new for old, new in _OLD_NAMES.items() if old in stored and new not in stored}
+    return {renames.get(name, name): value for name, value in stored.items()} if renames else stored
+
+
+def changed(stored: Mapping[str, Any], changes: RowChanges) -> dict[str, Any]:
+    return {name: value for name, value in {**stored, **changes}.items() if value is not None or name not in changes}
+
+
+def read_row(key: str, stored: dict[str, Any]) -> SessionRow:
+    """The typed view of a row that has a session id."""
+    required = {"key": key, "stored": stored, "sessionId": stored["sessionId"]}
+    try:
+        return msgspec.convert(stored | required, SessionRow)
+    except msgspec.ValidationError:
+        usable = {name: value for name, value in stored.items() if _fits(name, value)}
+        return msgspec.convert(usable | required, SessionRow)
+
+
+def _fits(name: str, value: Any) -> bool:
+    try:
+        msgspec.convert({"key": "", "stored": {}, "sessionId": "", name: value}, SessionRow)
+    except msgspec.ValidationError:
+        return False
+    return True

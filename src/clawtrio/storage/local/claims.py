@@ -1,0 +1,271 @@
+"""The sole right to write a session's transcript."""
+
+from __future__ import annotations
+
+import logging
+import sqlite3
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Final
+
+import trio
+
+from clawtrio.clock import iso_time
+from clawtrio.envelope import Outcome, Outgoing
+from clawtrio.errors import InvalidRequest, StorageError
+from clawtrio.storage.local import disk, turns
+from clawtrio.storage.local.cache import SizedCache
+from clawtrio.storage.local.paths import locate, transcript_name
+from clawtrio.storage.local.sessions import Sessions
+from clawtrio.storage.local.table import Touched
+from clawtrio.storage.local.transcript_file import TranscriptFile, reading
+from clawtrio.storage.rows import RowChanges, SessionRow, changed, read_row
+from clawtrio.transcript.branch import Branch, read_branch
+from clawtrio.transcript.entries import Entry, Header
+from clawtrio.transcript.file import VERSION, copy_branch, encode_entries, move_marker
+from clawtrio.transcript.source import Source
+
+log = logging.getLogger("clawtrio.storage")
+
+_VERIFIED_FOR_S: Final = 1.0
+_BRANCH_OVERHEAD_BYTES: Final = 2000
+_ITEM_OVERHEAD_BYTES: Final = 500
+_OF_ONE_SESSION: Final = {"sessionId": None, "sessionFile": None, "sessionStartedAt": None}
+
+
+class NamedLocks:
+    """Fair locks by name. One that is free takes no memory."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, trio.lowlevel.ParkingLot] = {}
+
+    async def acquire(self, name: str, until: ExitStack) -> bool:
+        """Returns whether it had to wait."""
+        if is_held := name in self._waiting:
+            await self._waiting[name].park()
+        else:
+            self._waiting[name] = trio.lowlevel.ParkingLot()
+        until.callback(self._release, name)
+        return is_held
+
+    def _release(self, name: str) -> None:
+        if not self._waiting[name].unpark():
+            del self._waiting[name]
+
+
+class Claims:
+    def __init__(self, sessions: Sessions) -> None:
+        self.sessions = sessions
+        self.locks = NamedLocks()
+        self.idle: SizedCache[TranscriptFile] = SizedCache(int(sessions.config.own.context_cache_mb * 2**20))
+        """Transcripts that nobody has claimed, with their decoded branches."""
+
+    @asynccontextmanager
+    async def claim(self, key: str, fields: RowChanges | None = None) -> AsyncIterator[LocalClaim]:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        with ExitStack() as held:
+            claim = LocalClaim(self, key, held)
+            await claim.begin(fields or {})
+            yield claim
+
+    def name_of(self, row: SessionRow) -> str:
+        """What a row's transcript is locked and cached under."""
+        table = self.sessions.table_for(row.key)
+        assert table is not None
+        return f"{table.folder}/{transcript_name(table.folder, row.stored)}"
+
+    def idle_transcript(self, key: str) -> TranscriptFile | None:
+        row = self.sessions.cached(key)
+        return self.idle.get(self.name_of(row)) if row else None
+
+
+class LocalClaim:
+    row: SessionRow
+
+    def __init__(self, claims: Claims, key: str, held: ExitStack) -> None:
+        self._claims, self._sessions, self._key, self._held = claims, claims.sessions, key, held
+        self._agent = self._sessions.agent_for(key)
+        self._table, self._clock = self._sessions.table_of(self._agent), self._sessions.clock
+        self._name, self._file = "", TranscriptFile(self._table.folder)  # Until `begin` has found the real ones.
+        self._unsaved: list[Entry] = []
+        self._is_moved = self._is_deleted = False
+        self._needs_start_time = False
+
+    async def begin(self, fields: RowChanges) -> None:
+        key, sessions, locks = self._key, self._sessions, self._claims.locks
+
+        def ensure(db: sqlite3.Connection) -> Touched:
+            old = self._table.get(db, key)
+            return {key: old} if old and old.is_row else self._table.create(db, key, old, fields, self._clock())
+
+        await locks.acquire(key, self._held)
+        transcript_lock = self._held.enter_context(ExitStack())
+        while True:  # The row may change while we wait for its transcript.
+            row = sessions.cached(key) or await sessions.write(key, ensure)
+            assert row is not None
+            if (name := self._claims.name_of(row)) == self._name:
+                break
+            transcript_lock.close()
+            self._name = name
+            if not await locks.acquire(name, transcript_lock):
+                break
+        self.row = row
+        sessions.followers[key] = self._follow
+        self._held.callback(sessions.followers.pop, key)
+        await self._open()
+        self._held.callback(self._put_back)
+
+    async def _open(self) -> None:
+        file = self._claims.idle.take(self._name)
+        if file is None or trio.current_time() - file.verified_at > _VERIFIED_FOR_S:
+            file = await disk.run(self._verify_or_read, file)
+        file.verified_at = float("-inf")
+        self._file = file
+        self._follow(self.row)
+
+    def _verify_or_read(self, cached: TranscriptFile | None) -> TranscriptFile:
+        if cached is not None and cached.is_unchanged():
+            return cached
+        return TranscriptFile.open(self._table.folder, self.row, self._agent.workspace, self._clock())
+
+    def _put_back(self) -> None:
+        if self._file.in_step and not (self._unsaved or self._is_moved or self._is_deleted):
+            size = _BRANCH_OVERHEAD_BYTES + self.branch.size_bytes + _ITEM_OVERHEAD_BYTES * len(self.branch.items)
+            self._claims.idle.put(self._name, self._file, size)
+
+    def _follow(self, row: SessionRow | None) -> None:
+        if row is None or row.session_id != self.row.session_id:
+            return
+        started_at = self._file.started_at
+        self._needs_start_time = row.session_started_at is None and started_at is not None
+        # It is stored with the next commit. A write now would move `updatedAt`, by which an idle session is known.
+        self.row = read_row(row.key, row.stored | {"sessionStartedAt": started_at}) if self._needs_start_time else row
+
+    @property
+    def branch(self) -> Branch:
+        return self._file.branch
+
+    @property
+    def unsaved(self) -> Sequence[Entry]:
+        return tuple(self._unsaved)
+
+    def append(self, entry: Entry) -> None:
+        self.branch.apply(entry)
+        self._unsaved.append(entry)
+
+    async def commit(
+        self, changes: RowChanges | None = None, outcomes: Sequence[Outcome] = (), outbox: Sequence[Outgoing] = ()
+    ) -> None:
+        key, table, session_id = self._key, self._table, self.row.session_id
+        start = {"sessionStartedAt": self.row.session_started_at} if self._needs_start_time else {}
+
+        def write(db: sqlite3.Connection) -> Touched:
+            turns.settle(db, outcomes, outbox)
+            old = table.get(db, key)
+            if old is None or not old.is_row or old.value["sessionId"] != session_id:
+                return {}  # A hand edit has removed the session or put another in its place, and that stands.
+            return {key: table.update(db, old, changed(old.value, {**start, **(changes or {})}), self._clock())}
+
+        with trio.CancelScope(shield=True):
+            await self._save()
+            if (changes or outcomes or outbox) and not await self._sessions.write(key, write):
+                self.row = read_row(key, changed(self.row.stored, changes or {}))
+
+    async def _save(self) -> None:
+        with ExitStack() as held:
+            await self._claims.locks.acquire(f"saving {self._key}", held)
+            entries, is_moved = self.unsaved, self._is_moved
+            if not entries:
+                return
+
+            def lines(source: Source) -> bytes:
+                marker = move_marker(source, entries[0].parent_id, iso_time(self._clock())) if is_moved else b""
+                return marker + encode_entries(entries)
+
+            if not self._is_deleted:
+                await disk.run(self._file.append, self._header, lines)
+            del self._unsaved[: len(entries)]
+            self._is_moved = self._is_moved and self.branch.cursor != entries[-1].id
+
+    def _header(self, parent: Path | None = None) -> Header:
+        return Header(
+            version=VERSION,
+            id=self.row.session_id,
+            timestamp=iso_time(self._clock()),
+            cwd=str(self._agent.workspace),
+            parent_session=str(parent) if parent else None,
+        )
+
+    async def restart(self, fields: RowChanges) -> None:
+        key, table, kept = self._key, self._table, {**fields, **_OF_ONE_SESSION}
+        with trio.CancelScope(shield=True):
+            row, _ = await self._leave(
+                lambda db: table.create(db, key, table.get(db, key), kept, self._clock()), "reset"
+            )
+            assert row is not None
+            self.row, self._name = row, self._claims.name_of(row)
+            self._file, self._needs_start_time = TranscriptFile(Path(self._name)), False
+            self._is_deleted = False
+            await self._claims.locks.acquire(self._name, self._held)
+
+    async def delete(self) -> list[Path]:
+        def remove(db: sqlite3.Connection) -> Touched:
+            self._table.delete(db, self._key, self._clock())
+            return {self._key: None}
+
+        with trio.CancelScope(shield=True):
+            _, archives = await self._leave(remove, "deleted")
+        self._is_deleted, self._file.branch = True, Branch()
+        return archives
+
+    async def _leave(
+        self, change_row: Callable[[sqlite3.Connection], Touched], reason: str
+    ) -> tuple[SessionRow | None, list[Path]]:
+        """The row goes first. A crash after it leaves a whole transcript that no row names, never the reverse."""
+        name, path, is_shared = self._name.removeprefix(f"{self._table.folder}/"), self._file.path, False
+
+        def write(db: sqlite3.Connection) -> Touched:
+            nonlocal is_shared
+            touched = change_row(db)
+            is_shared = self._table.names_transcript(db, name)
+            return touched
+
+        with ExitStack() as held:
+            await self._claims.locks.acquire(f"saving {self._key}", held)
+            row = await self._sessions.write(self._key, write)
+            self._unsaved.clear()
+            self._is_moved = False
+            try:
+                return row, [] if is_shared else await disk.run(_archive, path, reason, self._clock())
+            except StorageError as error:
+                log.warning("%s is no longer in use, but keeps its name. %s", path, error)
+                return row, []
+
+    async def branch_at(self, entry_id: str) -> Branch:
+        def read() -> Branch:
+            with reading(self._file.path) as source:
+                return read_branch(source, entry_id)
+
+        await self.commit()
+        return await disk.run(read)
+
+    def move_to(self, branch: Branch) -> None:
+        self._file.branch, self._is_moved = branch, True
+
+    async def adopt(self, parent: SessionRow, entry_id: str | None) -> None:
+        if self.branch.cursor is not None:
+            raise InvalidRequest(f"The session {self._key} has begun, so it cannot take the context of another.")
+        folder = self._sessions.agent_for(parent.key).sessions_dir
+
+        def copy() -> None:
+            with reading(path := locate(folder, parent)) as source:
+                lines = copy_branch(source, entry_id)
+            self._file.append(lambda: self._header(path), lambda _: lines)
+            self._file.read()
+
+        await disk.run(copy)
+
+
+def _archive(path: Path, reason: str, now: int) -> list[Path]:
+    return [disk.archive(path, reason, now)] if path.exists() else []

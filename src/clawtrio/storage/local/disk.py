@@ -1,0 +1,137 @@
+"""Every call by which storage changes the disk. They block, so they belong in a worker thread.
+
+Call them as `disk.write(...)`: with all of them behind one module, a fault can be put in the place of any.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Final, TypeVar
+
+import trio
+
+from clawtrio.clock import iso_time
+from clawtrio.errors import StorageError
+
+T = TypeVar("T")
+
+# A file system may make one file's sync wait for another's data, so a big file never has much of it outstanding.
+_MAX_UNSYNCED_BYTES: Final = 512 * 1024
+
+
+def open_private(path: Path, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+
+
+def write(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(fd, rest) :]
+
+
+def truncate(fd: int, size: int) -> None:
+    os.ftruncate(fd, size)
+
+
+def sync(fd: int) -> None:
+    getattr(os, "fdatasync", os.fsync)(fd)
+
+
+def sync_folder(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def rename(source: Path, target: Path) -> None:
+    source.replace(target)
+
+
+def remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+
+
+def commit(db: sqlite3.Connection) -> None:
+    db.execute("COMMIT")
+
+
+# What follows is made of the calls above.
+
+
+def make_folder(path: Path) -> None:
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(0o700, exist_ok=True)
+        sync_folder(path.parent)
+
+
+@contextmanager
+def opened(path: Path, flags: int) -> Iterator[int]:
+    fd = open_private(path, flags)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def write_draft(path: Path, pieces: Iterable[bytes]) -> Path:
+    """Write and sync the next content of `path` under another name, for `put_in_place`."""
+    draft = path.with_name(f"{path.name}.clawtrio.tmp")
+    make_folder(path.parent)
+    remove(draft)
+    try:
+        with opened(draft, os.O_WRONLY | os.O_EXCL) as fd:
+            unsynced = 0
+            for piece in pieces:
+                if unsynced > _MAX_UNSYNCED_BYTES:
+                    sync(fd)
+                    unsynced = 0
+                write(fd, piece)
+                unsynced += len(piece)
+            sync(fd)
+    except Exception:
+        with suppress(OSError):
+            remove(draft)
+        raise
+    return draft
+
+
+def put_in_place(draft: Path, path: Path) -> None:
+    rename(draft, path)
+    sync_folder(path.parent)
+
+
+def archive_name(path: Path, reason: str, now: int) -> Path:
+    """A free name of the form `x.jsonl.reset.2026-07-01T04-00-00.123Z`."""
+    while os.path.lexists(name := path.with_name(f"{path.name}.{reason}.{iso_time(now).replace(':', '-')}")):
+        now += 1
+    return name
+
+
+def archive(path: Path, reason: str, now: int) -> Path:
+    target = archive_name(path, reason, now)
+    put_in_place(path, target)
+    return target
+
+
+def back_up(path: Path, target: Path) -> None:
+    with path.open("rb") as file:
+        put_in_place(write_draft(target, iter(lambda: file.read(_MAX_UNSYNCED_BYTES), b"")), target)
+
+
+async def run(work: Callable[..., T], *args: object) -> T:
+    """Do blocking work in a thread. Once begun it is not cancelled, and the disk's faults are `StorageError`."""
+    try:
+        return await trio.to_thread.run_sync(work, *args)
+    except (OSError, sqlite3.Error) as error:
+        raise refusal(error) from error
+
+
+def refusal(error: OSError | sqlite3.Error) -> StorageError:
+    return StorageError(f"The state directory cannot be read or written: {error}")

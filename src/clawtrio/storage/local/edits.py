@@ -1,0 +1,163 @@
+"""Taking a `sessions.json` that somebody else wrote into the journal. Everything here runs in a worker thread."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import sqlite3
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Final
+
+import msgspec
+
+from clawtrio.errors import InvalidRequest
+from clawtrio.jsontext import decode_json
+from clawtrio.storage.local.merge import Trail, merge_row, updated_at
+from clawtrio.storage.local.table import Table, Touched, parse, render, stored_key
+from clawtrio.storage.rows import is_session_id
+
+# SQLite splits the file, because it does so without the GIL.
+_SPLIT: Final = """
+SELECT CAST(key AS BLOB), CAST(
+    CASE WHEN type IN ('object', 'array') THEN value WHEN type IN ('true', 'false', 'null') THEN type
+    ELSE json_quote(value) END AS BLOB)
+FROM json_each(CAST(? AS TEXT))
+"""
+
+
+class Edit(msgspec.Struct):
+    """How a file differs from the journal."""
+
+    stamp: int
+    """The store's, when they were compared."""
+    size: int = 0
+    """How many members the file has."""
+    differing: list[tuple[str, bytes]] = []
+    missing: list[str] = []
+    seen: int = 0
+    """The editor's copy held our changes up to this time, at the least."""
+    witness: str | None = None
+    """The row that shows it."""
+
+
+def split(db: sqlite3.Connection, data: bytes) -> Iterator[tuple[str, Any]]:
+    """The members of a store. Raises `ValueError` if it is not a JSON object."""
+    data = data.removeprefix(codecs.BOM_UTF8)
+    if not re.match(rb"\s*\{", data):
+        raise ValueError("it is not a JSON object")
+    try:
+        for name, value in db.execute(_SPLIT, (data,)):
+            yield name.decode(errors="replace"), decode_json(value)
+    except (sqlite3.OperationalError, msgspec.DecodeError) as error:
+        if isinstance(error, sqlite3.Error) and error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+            raise
+        raise ValueError(_fault_in(data) or str(error)) from error
+
+
+def _fault_in(data: bytes) -> str | None:
+    try:
+        decode_json(data, msgspec.json.Decoder(msgspec.Raw))
+    except msgspec.DecodeError as error:
+        line = data.count(b"\n", 0, int(at[1]) if (at := re.search(r"byte (\d+)", str(error))) else len(data)) + 1
+        return f"line {line}: {error}"
+    return None
+
+
+def salvage(data: bytes) -> Iterator[tuple[str, Any]]:
+    """The rows that are still whole in a file that does not parse."""
+    import json
+
+    text, decoder = data.decode(errors="replace"), json.JSONDecoder()
+    for start in re.finditer(r'("(?:agent:[^"\n]*|global|unknown)")\s*:\s*(?=\{)', text):
+        with suppress(ValueError, RecursionError, msgspec.DecodeError):
+            # A slice, because each failure would otherwise count the lines of the whole file.
+            row, _ = decoder.raw_decode(text[start.end() : start.end() + 2**17])
+            if "sessionId" in row:
+                yield decode_json(start[1]), row
+
+
+def compare(db: sqlite3.Connection, table: Table, members: Iterable[tuple[str, Any]], *, while_stopped: bool) -> Edit:
+    edit = Edit(table.stamp(db))
+    is_first = not db.execute("SELECT 1 FROM sessions WHERE +store = ?", (table.store,)).fetchone()
+    rendered = _by_key(table, members)
+    edit.size = len(rendered)
+    query = "SELECT updated_at, trail, member FROM sessions WHERE key = ? AND store = ?"
+    for key, (time, member) in rendered.items():
+        ours = None if is_first else db.execute(query, (key, table.store)).fetchone()
+        if ours is None or ours[2] != member:
+            edit.differing.append((key, member))
+        # A time that the editor set tells nothing, unless we were not running to get ahead of it.
+        if ours is not None and (time <= ours[0] or while_stopped):
+            shown = min(time, msgspec.json.decode(ours[1], type=Trail).changed)
+            if shown > edit.seen:
+                edit.seen, edit.witness = shown, key
+    held = db.execute("SELECT key FROM sessions WHERE +store = ?", (table.store,))
+    edit.missing = [key for (key,) in held if key not in rendered]
+    return edit
+
+
+def _by_key(table: Table, members: Iterable[tuple[str, Any]]) -> dict[str, tuple[int, bytes]]:
+    try:
+        by_name = {name: (updated_at(value), render(name, value)) for name, value in members}
+    except InvalidRequest as error:
+        raise ValueError(str(error)) from error
+    by_key: dict[str, tuple[int, bytes]] = {}
+    for name, found in by_name.items():
+        key = stored_key(name, table.agent) or name
+        by_key[name if key in by_name or key in by_key else key] = found
+    return by_key
+
+
+class Merged(msgspec.Struct):
+    touched: Touched = {}
+    overruled: list[str] = []
+    """The keys for which the journal now differs from the file."""
+
+
+def take_rows(db: sqlite3.Connection, table: Table, rows: Sequence[tuple[str, bytes]], seen: int, now: int) -> Merged:
+    merged = Merged()
+    for key, member in rows:
+        edited = value = parse(member)
+        old = table.get(db, key)
+        trail = old.trail if old else Trail()
+        if old is None and table.deleted_after(db, key, max(seen, updated_at(edited))) and updated_at(edited):
+            merged.overruled.append(key)
+            continue
+        if isinstance(edited, dict):
+            if old and old.is_row:
+                value = merge_row(old.value, trail, edited)
+            if not is_session_id(value.get("sessionId")):
+                stamp = table.next_stamp(db, now)
+                named = value | {"sessionId": str(uuid.uuid4()), "updatedAt": max(stamp, updated_at(value) + 1)}
+                value, trail = named, trail.after(value, named, stamp)
+        if value != edited:
+            merged.overruled.append(key)
+            member = render(key, value)
+        if old is None or old.member != member:
+            held = table.put(db, key, old, value, trail, member)
+            if old is None or old.value != value:
+                merged.touched[key] = held
+    return merged
+
+
+def drop_rows(db: sqlite3.Connection, table: Table, missing: Sequence[str], seen: int) -> Merged:
+    merged = Merged()
+    for key in missing:
+        if (held := table.get(db, key)) and held.trail.born > seen:
+            merged.overruled.append(key)
+        elif held:
+            table.forget(db, key)
+            merged.touched[key] = None
+    return merged
+
+
+def show_kept_rows(db: sqlite3.Connection, table: Table, kept: Sequence[str], witness: str | None) -> Touched:
+    """Make sure that rows which were kept as unseen can be deleted from the next copy."""
+    if witness and (touched := table.witness(db, witness)):
+        return touched
+    for key in kept:
+        if held := table.get(db, key):
+            table.put(db, key, held, held.value, msgspec.structs.replace(held.trail, born=0), held.member)
+    return {}

@@ -1,0 +1,204 @@
+"""The journal's connections: one that writes, with group commit, and two that read beside it."""
+
+from __future__ import annotations
+
+import logging
+import sqlite3
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Final, Generic, TypeVar
+
+import trio
+
+from clawtrio.clock import Clock
+from clawtrio.storage.local import disk, schema
+
+log = logging.getLogger("clawtrio.storage")
+
+T = TypeVar("T")
+Work = Callable[[sqlite3.Connection], T]
+"""Runs in a thread. It may be rolled back and run again, so it changes nothing but the database."""
+
+_COMMITS_PER_CHECKPOINT: Final = 64
+_MAX_GROUP: Final = 256
+
+
+class _Job(Generic[T]):
+    result: T
+
+    def __init__(self, work: Work[T], then: Callable[[T], None] | None) -> None:
+        self.work, self.then = work, then
+        self.error: Exception | None = None
+        self.done = False
+        self.woken = trio.Event()
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.db: sqlite3.Connection | None = None
+        self.generation = 0
+        self.turn = trio.Lock()
+
+
+class Journal:
+    """Whoever finds the writer idle runs a transaction for all who wait, so a lone write costs one thread hop."""
+
+    _db: sqlite3.Connection
+
+    def __init__(self, path: Path, clock: Clock, refill: Work[None]) -> None:
+        """`refill` brings back what it can into the empty journal that takes the place of a damaged one."""
+        self._path, self._clock, self._refill = path, clock, refill
+        self._waiting: list[_Job[Any]] = []
+        self._busy = False
+        self._commits = 0
+        self._foreground, self._background = _Reader(), _Reader()
+        self._needs_refill = False
+        self.generation = 0
+        """Goes up when the journal is replaced."""
+
+    def open(self) -> None:
+        try:
+            self._db = schema.connect(self._path)
+        except sqlite3.Error as error:
+            if not schema.is_damage(error):
+                raise
+            self._start_over(error)
+
+    async def close(self) -> None:
+        with trio.CancelScope(shield=True):
+            async with self._foreground.turn, self._background.turn:
+                while self._busy:
+                    await self._waiting_room()
+                await disk.run(self._close)
+
+    async def _waiting_room(self) -> None:
+        with suppress(Exception):
+            await self.write(lambda db: None)
+
+    def _close(self) -> None:
+        self.generation = -1
+        for db in (self._foreground.db, self._background.db, self._db):
+            if db is not None:
+                db.close()
+
+    async def write(self, work: Work[T], then: Callable[[T], None] | None = None) -> T:
+        """Run `work` in a durable transaction. `then` gets its result on the event loop, in the order of the writes."""
+        job = _Job(work, then)
+        self._waiting.append(job)
+        with trio.CancelScope(shield=True):
+            if self._busy:
+                await job.woken.wait()
+            if not job.done:
+                await self._lead()
+        if isinstance(job.error, OSError | sqlite3.Error):
+            raise disk.refusal(job.error) from job.error
+        if job.error is not None:
+            raise job.error
+        return job.result
+
+    async def _lead(self) -> None:
+        self._busy = True
+        group, self._waiting = self._waiting[:_MAX_GROUP], self._waiting[_MAX_GROUP:]
+        try:
+            await trio.to_thread.run_sync(self._run_group, group)
+            for job in group:
+                if job.then is not None and job.error is None:
+                    job.then(job.result)
+        except BaseException as error:
+            for job in group:
+                job.error = OSError(f"the write was interrupted ({error!r})")
+            raise
+        finally:
+            self._commits += 1
+            for job in group:
+                job.done = True
+                job.woken.set()
+            self._busy = bool(self._waiting)
+            if self._waiting:
+                self._waiting[0].woken.set()
+
+    def _run_group(self, group: list[_Job[Any]]) -> None:
+        try:
+            self._transact_mending(group)
+        except Exception as error:
+            if len(group) == 1:
+                group[0].error = error
+                return
+            for job in group:  # One bad write must not fail the others.
+                self._run_group([job])
+
+    def _transact_mending(self, group: list[_Job[Any]]) -> None:
+        try:
+            self._transact(group)
+        except sqlite3.Error as error:
+            if not schema.is_damage(error):
+                raise
+            self._db.close()
+            self._start_over(error)
+            self._transact(group)
+
+    def _transact(self, group: list[_Job[Any]]) -> None:
+        db = self._db
+        db.execute("BEGIN IMMEDIATE")
+        try:
+            if self._needs_refill:
+                self._refill(db)
+            for job in group:
+                job.result = job.work(db)
+            disk.commit(db)
+        finally:
+            if db.in_transaction:
+                db.execute("ROLLBACK")
+        self._needs_refill = False
+
+    def _start_over(self, damage: Exception) -> None:
+        kept = disk.archive_name(self._path, "damaged", self._clock())
+        for suffix in ("-wal", "-shm", ""):
+            with suppress(FileNotFoundError):
+                disk.rename(Path(f"{self._path}{suffix}"), Path(f"{kept}{suffix}"))
+        log.error(
+            "The journal is damaged (%s), and was moved to %s. Sessions are read again from sessions.json; "
+            "messages and replies that were still pending are lost.",
+            damage,
+            kept,
+        )
+        self._db = schema.connect(self._path)
+        self._needs_refill = True
+        self.generation += 1
+
+    async def read(self, work: Work[T], *, slow: bool = False) -> T:
+        """Run `work` on a snapshot, without holding up any write. Slow reads wait only for each other."""
+        reader = self._background if slow else self._foreground
+        async with reader.turn:
+            try:
+                return await disk.run(self._read, reader, work)
+            except Exception as error:
+                if not schema.is_damage(error.__cause__ or error):
+                    raise
+        return await self.write(work)  # The writer meets the same damage, and mends it.
+
+    def _read(self, reader: _Reader, work: Work[T]) -> T:
+        db = self._connection(reader)
+        db.execute("BEGIN")
+        try:
+            return work(db)
+        finally:
+            if db.in_transaction:
+                db.execute("ROLLBACK")
+
+    def _connection(self, reader: _Reader) -> sqlite3.Connection:
+        if self.generation < 0:
+            raise OSError("the storage is closed")
+        if reader.db is None or reader.generation != self.generation:
+            if reader.db is not None:
+                reader.db.close()
+            reader.db, reader.generation = schema.connect(self._path), self.generation
+        return reader.db
+
+    async def checkpoint(self) -> None:
+        """Move the log into the database once it has grown, so that no turn has to."""
+        if self._commits >= _COMMITS_PER_CHECKPOINT:
+            self._commits = 0
+            async with self._background.turn:
+                await disk.run(lambda: self._connection(self._background).execute("PRAGMA wal_checkpoint").fetchall())

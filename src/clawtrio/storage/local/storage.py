@@ -1,0 +1,144 @@
+"""`open_local_storage`, and the `Storage` that it gives."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Literal, TypeVar
+
+import trio
+
+from clawtrio.clock import Clock
+from clawtrio.config.resolved import Config
+from clawtrio.envelope import Inbound, Outcome, Outgoing
+from clawtrio.nursery import open_plain_nursery
+from clawtrio.storage.api import Claim, Records, Storage
+from clawtrio.storage.local import disk, guard, turns
+from clawtrio.storage.local.claims import Claims
+from clawtrio.storage.local.listing import RowQuery, read_page
+from clawtrio.storage.local.paths import locate
+from clawtrio.storage.local.sessions import Sessions
+from clawtrio.storage.local.table import Touched
+from clawtrio.storage.local.transcript_file import reading
+from clawtrio.storage.local.upkeep import Upkeep
+from clawtrio.storage.rows import RowChanges, RowPage, SessionRow, changed
+from clawtrio.transcript.history import HistoryPage, read_history
+from clawtrio.transcript.source import Source
+from clawtrio.transcript.texts import BranchPoint, read_tree
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def open_local_storage(config: Config, clock: Clock) -> AsyncIterator[Storage]:
+    """Take a state directory. Raises `StateLocked` if it is in use."""
+    async with AsyncExitStack() as stack:
+        stack.callback(os.close, await disk.run(guard.lock_state, config))
+        sessions = await disk.run(_open_sessions, config, clock)
+        stack.push_async_callback(sessions.journal.close)
+        await sessions.journal.write(sessions.load)
+        claims = Claims(sessions)
+        upkeep = Upkeep(claims)
+        try:
+            async with open_plain_nursery() as nursery:
+                upkeep.start(nursery)
+                yield LocalStorage(claims)
+        finally:
+            with trio.CancelScope(shield=True):
+                await upkeep.finish()
+
+
+def _open_sessions(config: Config, clock: Clock) -> Sessions:
+    guard.refuse_newer_layout(config)
+    sessions = Sessions(config, clock)
+    sessions.journal.open()
+    return sessions
+
+
+class LocalStorage:
+    def __init__(self, claims: Claims) -> None:
+        self._claims, self._sessions, self._journal = claims, claims.sessions, claims.sessions.journal
+        self.records: Records = turns.JournalRecords(self._journal)
+
+    async def accept(self, message: Inbound) -> Inbound | Outcome | None:
+        # The claim that follows must know whether the transcript has changed. Looking now saves it a thread hop.
+        transcript = self._claims.idle_transcript(message.session_key)
+        known, is_unchanged = await self._journal.write(
+            lambda db: (turns.accept(db, message), transcript is not None and transcript.is_unchanged())
+        )
+        if transcript is not None:
+            transcript.verified_at = trio.current_time() if is_unchanged else float("-inf")
+        return known
+
+    async def note_resume(self, message: Inbound) -> None:
+        await self._journal.write(lambda db: turns.replace(db, message))
+
+    async def settle(self, outcomes: Sequence[Outcome], outbox: Sequence[Outgoing] = ()) -> None:
+        await self._journal.write(lambda db: turns.settle(db, outcomes, outbox))
+
+    async def pending(self) -> list[Inbound]:
+        return await self._journal.read(turns.pending)
+
+    async def turn(self, run_id: str) -> Inbound | Outcome | None:
+        return await self._journal.read(lambda db: turns.find(db, run_id))
+
+    async def outcomes(self, session_key: str | None, limit: int) -> list[Outcome]:
+        return await self._journal.read(lambda db: turns.latest_outcomes(db, session_key, limit))
+
+    async def outbox(self) -> list[Outgoing]:
+        return await self._journal.read(turns.outbox)
+
+    async def delivered(self, outgoing_id: str) -> None:
+        await self._journal.write(lambda db: turns.delivered(db, outgoing_id))
+
+    def claim(self, key: str, fields: RowChanges | None = None) -> AbstractAsyncContextManager[Claim]:
+        return self._claims.claim(key, fields)
+
+    async def row(self, key: str) -> SessionRow | None:
+        return await self._sessions.get(key)
+
+    async def rows(
+        self,
+        *,
+        agent_id: str | None = None,
+        search: str | None = None,
+        updated_since: int | None = None,
+        offset: int = 0,
+        limit: int | None = None,
+    ) -> RowPage:
+        places, default_agent = [file.place for file in self._sessions.files], self._sessions.config.default_agent
+        query = RowQuery(agent_id, search, updated_since, offset, limit)
+        return await self._journal.read(lambda db: read_page(db, places, default_agent, query))
+
+    async def patch(self, key: str, changes: RowChanges) -> SessionRow:
+        table, clock = self._sessions.table_of(self._sessions.agent_for(key)), self._sessions.clock
+
+        def write(db: sqlite3.Connection) -> Touched:
+            old = table.get(db, key)
+            if old is None or not old.is_row:
+                return table.create(db, key, old, changes, clock())
+            return {key: table.update(db, old, changed(old.value, changes), clock())}
+
+        row = await self._sessions.write(key, write)
+        assert row is not None
+        return row
+
+    async def history(self, row: SessionRow, limit: int, before: str | None = None) -> HistoryPage:
+        return await self._read_transcript(row, lambda source: read_history(source, limit, before))
+
+    async def tree(self, row: SessionRow, limit: int) -> list[BranchPoint]:
+        return await self._read_transcript(row, lambda source: read_tree(source, limit))
+
+    async def _read_transcript(self, row: SessionRow, read: Callable[[Source], T]) -> T:
+        folder = self._sessions.agent_for(row.key).sessions_dir
+
+        def work() -> T:
+            with reading(locate(folder, row)) as source:
+                return read(source)
+
+        return await disk.run(work)
+
+    def watch_rows(self, on_change: Callable[[str, Literal["patch", "delete"]], None]) -> None:
+        self._sessions.watchers.append(on_change)
