@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
@@ -21,6 +21,17 @@ class Model(Struct, frozen=True, kw_only=True):
     sees_images: bool = False
     price: Cost = Cost()
     """For a million tokens."""
+    uncapped_window: int | None = None
+    """What the model itself takes, where `contextTokens` has made `context_window` smaller."""
+    agent_id: str = "main"
+    """Whose auth profiles pay for it."""
+    params: Mapping[str, Any] = {}
+    compat: Mapping[str, Any] = {}
+    """These two are the config's objects of the same names, with their keys as written there."""
+
+    @property
+    def full_window(self) -> int:
+        return self.uncapped_window or self.context_window
 
     @property
     def ref(self) -> str:
