@@ -51,7 +51,7 @@ class Draft:
         return part
 
     def add(self, part: Part, text: str) -> None:
-        if part.held_surrogate or not text.isascii():
+        if text and (part.held_surrogate or not text.isascii()):
             # A server written in JavaScript can end a piece between the halves of a character.
             text, part.held_surrogate = part.held_surrogate + text, ""
             if "\ud800" <= text[-1] <= "\udbff":
