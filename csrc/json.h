@@ -10,6 +10,7 @@
 #include "strings_simd.h"
 
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define EACH_BYTE UINT64_C(0x0101010101010101)
 
 enum { LONGEST_NAME = 24 };
 
@@ -81,16 +82,23 @@ INLINE ct_span json_span(const json *j, const uint8_t *start, const uint8_t *end
     return (ct_span){(uint64_t)(start - j->buffer->start), (uint64_t)(end - j->buffer->start)};
 }
 
-/* Of eight bytes, the lowest one that is a quote, a backslash or a control character is the lowest with a bit set. */
-INLINE uint64_t special_bytes(const uint8_t *at) {
-    const uint64_t each = 0x0101010101010101;
+/* The first of them is the lowest. */
+INLINE uint64_t eight_bytes(const uint8_t *at) {
     uint64_t word;
     memcpy(&word, at, sizeof word);
 #if __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
     word = __builtin_bswap64(word);
 #endif
+    return word;
+}
+
+/* Of eight bytes, the first that is a quote, a backslash or a control character is the lowest with a bit set. */
+INLINE uint64_t special_bytes(const uint8_t *at) {
+    uint64_t word = eight_bytes(at);
     /* Flipping bit 1 puts the quote just above the control characters, so that one comparison finds them all. */
-    return (((word ^ each * 2) - each * 0x21) | ((word ^ each * '\\') - each)) & ~word & each * 0x80;
+    uint64_t quote_or_control = (word ^ EACH_BYTE * 2) - EACH_BYTE * 0x21;
+    uint64_t backslash = (word ^ EACH_BYTE * '\\') - EACH_BYTE;
+    return (quote_or_control | backslash) & ~word & EACH_BYTE * 0x80;
 }
 
 /* Reads a string. Most are keys and short words, which are over before a vector would have been classified. */
@@ -114,8 +122,17 @@ INLINE json_name json_string(json *j, bool unescape) {
     return unescape ? ct_json_unescape(j->buffer, written) : written;
 }
 
+/* Passes one digit or more, eight at a time: the lengths of costs vary too much for a loop to be predicted. */
 INLINE void json_digits(json *j) {
     if (!is_digit(*j->at)) j->failed = true;
+    for (; j->buffer->limit - j->at >= 8; j->at += 8) {
+        uint64_t values = eight_bytes(j->at) ^ EACH_BYTE * '0';
+        uint64_t above_nine = ((values + EACH_BYTE * (0x80 - 10)) | values) & EACH_BYTE * 0x80;
+        if (above_nine) {
+            j->at += (unsigned)__builtin_ctzll(above_nine) / 8;
+            return;
+        }
+    }
     while (is_digit(*j->at)) j->at++;
 }
 

@@ -265,6 +265,7 @@ class ForwardReader:
         compactions = [name for name in path if self.entries[name]["type"] == "compaction"]
         if compactions:
             place = path.index(compactions[-1])
-            first = self.resolve(self.entries[compactions[-1]]["firstKeptEntryId"])
+            named = self.entries[compactions[-1]]["firstKeptEntryId"]
+            first = self.resolve(named) or (path[0] if named in self.stands_for else None)
             path = path[path.index(first) if first in path[:place] else place :]
         return compactions[-1:] + [name for name in path if name not in compactions and self.says_something(name)]

@@ -77,10 +77,10 @@ def test_a_line_of_50_megabytes(path):
 
 
 def test_memory_does_not_grow_with_the_file(path):
-    path.write_bytes(jsonl(reply()) * 60_000)
+    path.write_bytes(jsonl(reply()) * 150_000)
     tracemalloc.start()
     try:
-        assert read_usage(path).calls == 60_000
+        assert read_usage(path).calls == 150_000
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 10
     finally:
         tracemalloc.stop()
@@ -117,11 +117,13 @@ def test_a_directory_has_transcripts_and_archives_only(tmp_path):
     for name in counted + passed_over:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(jsonl(HEADER, reply(model=name)))
+    (tmp_path / "a.jsonl").write_bytes(jsonl(reply(model="a.jsonl")) * 3000)  # Enough to be given to a thread.
     (tmp_path / "loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "pipe.jsonl")
     progress = []
     found = read_usage(tmp_path, on_progress=lambda *step: progress.append(step))
     assert set(found.by_model) == {f"p/{name}" for name in counted}
+    assert found.calls == 3004
     assert progress == [(done, 5) for done in range(1, 6)]
 
 

@@ -57,10 +57,11 @@ def command(files: tuple[Path, ...], megabytes: int | None, as_json: bool) -> No
 
 
 def _transcripts_in(arguments: tuple[Path, ...]) -> list[Path]:
-    paths, size = [], 0
+    paths: list[Path] = []
+    size = 0
     for argument in arguments:
         with explain_os_errors(argument):
-            paths += find_transcripts(argument) if argument.is_dir() else [argument]
+            paths += map(Path, find_transcripts(argument)) if argument.is_dir() else [argument]
     for path in paths:
         with open_source(path) as source:
             size += source.size

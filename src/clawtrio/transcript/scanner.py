@@ -147,6 +147,8 @@ def total_usage(data: bytearray, length: int, isa: Isa = BEST_ISA) -> Iterator[U
         while count == len(records):
             count = lib.ct_total_usage(isa, buffer + done, length - done, records, len(records), consumed)
             for record in _USAGE_RECORD.iter_unpack(ffi.buffer(records, count * _USAGE_RECORD.size)):
-                provider, model, iso_time = (data[done + record[i] : done + record[i + 1]] for i in (0, 2, 4))
+                provider = data[done + record[0] : done + record[1]]
+                model = data[done + record[2] : done + record[3]]
+                iso_time = data[done + record[4] : done + record[5]]
                 yield UsageRecord(provider, model, iso_time, *record[6:])
             done += consumed[0]

@@ -141,7 +141,10 @@ class Tree:
 
     def _kept_by(self, compaction: Line, ancestors: Iterator[Line]) -> list[Line]:
         first_id = self.first_kept_id(compaction)
-        first = self._entry_for(self._named(first_id, compaction)) if first_id != compaction.id else None
+        named = self._named(first_id, compaction) if first_id != compaction.id else None
+        first = self._entry_for(named)
+        if named and not first:  # A marker or an unknown entry that stands for the root.
+            return list(ancestors)
         if first:
             # Count before collecting, or a cut that is on another branch would bring the whole file into memory.
             for count, line in enumerate(ancestors, 1):

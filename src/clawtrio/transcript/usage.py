@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from io import FileIO
 from pathlib import Path
 from typing import Self
@@ -22,7 +24,8 @@ from clawtrio.transcript.source import explain_os_errors
 UNKNOWN = "unknown"
 """Stands for a provider, a model or a day that is not stored."""
 
-BUFFER_BYTES = 256 * 1024  # Small enough that the scanner finds in the processor's cache what was just read.
+BUFFER_BYTES = 2 * 2**20  # With less, threads spend their time handing each other the GIL.
+_WORTH_A_THREAD_BYTES = 512 * 1024
 _SAMPLE_BYTES = 4096
 _QUARTER_HOUR_S = 900
 _TRANSCRIPT_NAME = r"(?!.*\.(trajectory\.jsonl|checkpoint\.|jsonl\.corrupt-)).+\.jsonl(\.(reset|deleted)\.[\dTZ.-]+)?"
@@ -67,13 +70,23 @@ class _Tally(Struct):
             self.cells.setdefault(model, {}).setdefault(quarter, Totals()).add(record)
         return self
 
-    def add_to(self, usage: UsageTotals) -> None:
-        for model, quarters in self.cells.items():
+    def add(self, other: _Tally) -> None:
+        for model, quarters in other.cells.items():
             for quarter, totals in quarters.items():
-                day = time.strftime("%Y-%m-%d", time.localtime(quarter * _QUARTER_HOUR_S)) if quarter > 0 else UNKNOWN
+                self.cells.setdefault(model, {}).setdefault(quarter, Totals()).add(totals)
+
+    def by_model_and_day(self) -> UsageTotals:
+        usage = UsageTotals()
+        for model, quarters in sorted(self.cells.items()):
+            days: defaultdict[tuple[int, ...], Totals] = defaultdict(Totals)
+            for quarter, totals in quarters.items():
+                days[time.localtime(quarter * _QUARTER_HOUR_S)[:3] if quarter > 0 else ()].add(totals)
+            for date, totals in days.items():
                 usage.add(totals)
                 usage.by_model.setdefault(model, Totals()).add(totals)
-                usage.by_day.setdefault(day, {}).setdefault(model, Totals()).add(totals)
+                usage.by_day.setdefault("{:04}-{:02}-{:02}".format(*date) if date else UNKNOWN, {})[model] = totals
+        usage.by_day = dict(sorted(usage.by_day.items()))
+        return usage
 
 
 class _Checkpoint(Struct, tag="usage-1"):
@@ -99,59 +112,72 @@ def read_usage(
     A directory gives the sum of the transcripts and archives under it, and `on_progress` is told the files done and
     the files in all. With `cache_dir`, a repeated query reads only what has been appended.
     """
-    usage, root, cache = UsageTotals(), Path(path), None if cache_dir is None else Path(cache_dir)
-
-    def tally_if_still_there(file: Path) -> _Tally:
-        with suppress(FileNotFoundError):  # A session can be reset at any moment.
-            return _tally_file(file, cache, isa)
-        return _Tally()
-
+    root, total = Path(path), _Tally()
+    tally_file = partial(_tally_file, cache_dir=None if cache_dir is None else Path(cache_dir), isa=isa)
     with explain_os_errors(path):
-        if root.is_dir():
-            from concurrent.futures import ThreadPoolExecutor
-
-            files = find_transcripts(root)
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                for done, tally in enumerate(pool.map(tally_if_still_there, files), 1):
-                    tally.add_to(usage)
-                    if on_progress:
-                        on_progress(done, len(files))
-        else:
-            _tally_file(root, cache, isa).add_to(usage)
-    usage.by_model, usage.by_day = dict(sorted(usage.by_model.items())), dict(sorted(usage.by_day.items()))
-    return usage
+        if not root.is_dir():
+            return tally_file(root).by_model_and_day()
+        files = find_transcripts(root)
+        for done, tally in enumerate(_on_all_cores(tally_file, files), 1):
+            total.add(tally)
+            if on_progress:
+                on_progress(done, len(files))
+    return total.by_model_and_day()
 
 
-def find_transcripts(directory: Path) -> list[Path]:
+def find_transcripts(directory: os.PathLike[str]) -> list[os.DirEntry[str]]:
     """Transcripts and their archives, at any depth. Sidecars, checkpoints and backups repeat them, and are left out."""
     found, name = [], re.compile(_TRANSCRIPT_NAME)
     with os.scandir(directory) as entries:
         for entry in sorted(entries, key=lambda entry: entry.name):
             if entry.is_dir(follow_symlinks=False):
-                found += find_transcripts(Path(entry.path))
+                found += find_transcripts(entry)
             elif name.fullmatch(entry.name) and entry.is_file():
-                found.append(Path(entry.path))
+                found.append(entry)
     return found
+
+
+def _on_all_cores(tally_file: Callable[[os.PathLike[str]], _Tally], files: list[os.DirEntry[str]]) -> Iterator[_Tally]:
+    """One tally for each file, in no particular order. Small files are quicker to read than to hand to a thread."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def if_still_there(file: os.DirEntry[str]) -> _Tally:
+        try:
+            return tally_file(file)
+        except FileNotFoundError:  # A session can be reset at any moment.
+            return _Tally()
+
+    large = []
+    for file in files:
+        with suppress(FileNotFoundError):
+            if file.stat().st_size >= _WORTH_A_THREAD_BYTES:
+                large.append(file)
+                continue
+        yield if_still_there(file)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield from pool.map(if_still_there, large)
 
 
 def _text(written: bytearray) -> str:
     return str(lenient_json.decode(written)) if written else ""
 
 
-def _tally_file(path: Path, cache_dir: Path | None, isa: Isa) -> _Tally:
+def _tally_file(path: os.PathLike[str], cache_dir: Path | None, isa: Isa) -> _Tally:
     with FileIO(path) as file:
         if cache_dir is None or not file.seekable():
             tally = _Tally()
             unfinished = _tally_finished_lines(file, tally, isa)
         else:
-            tally, unfinished = _catch_up(file, cache_dir / f"usage-{_digest(bytes(path.resolve())).hex()}", isa)
+            name = _digest(os.fsencode(Path(path).absolute())).hex()
+            tally, unfinished = _catch_up(file, cache_dir / f"usage-{name}", isa)
     # A last line without its newline counts if it is whole. It is not cached, since more may be written to it.
-    return tally.add_records(total_usage(unfinished + b"\n", len(unfinished) + 1, isa))
+    return tally.add_records(total_usage(unfinished + b"\n", len(unfinished) + 1, isa)) if unfinished else tally
 
 
 def _tally_finished_lines(file: FileIO, tally: _Tally, isa: Isa) -> bytearray:
     """Read to the end of the file, and return what follows its last newline."""
-    buffer, held = bytearray(BUFFER_BYTES), 0
+    size = os.fstat(file.fileno()).st_size or BUFFER_BYTES  # A pipe has none.
+    buffer, held = bytearray(min(size + 1, BUFFER_BYTES)), 0
     while count := file.readinto(memoryview(buffer)[held:]):
         filled = held + count
         finished = buffer.rfind(b"\n", held, filled) + 1

@@ -16,7 +16,9 @@ from typing import Any
 
 import msgspec
 
-from clawtrio.transcript.usage import BUFFER_BYTES, read_usage
+from clawtrio.transcript.usage import read_usage
+
+BUFFER_BYTES = 256 * 1024
 
 
 class Answer(msgspec.Struct, rename="camel"):
