@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 
 import trio
-from clawtrio.storage.local.storage import open_local_storage
 
 from clawtrio.clock import system_clock
 from clawtrio.config.load import load_config
 from clawtrio.envelope import OWNER, Inbound, Sender, TurnOptions
+from clawtrio.storage.local.storage import open_local_storage
 from clawtrio.storage.rows import SessionRow
 from clawtrio.tools.toolbox import open_toolbox
 from clawtrio.transcript.messages import ToolCall, text_of
@@ -27,7 +27,7 @@ class Run:
         self.toolbox, self.agent, self.answer = bench.toolbox, bench.agent, answer
         options = TurnOptions(tools=tools)
         self.message = Inbound(run_id=run_id, session_key=key, text="", accepted_at=0, sender=sender, options=options)
-        self.row = row or SessionRow(key=key, stored={}, session_id="s1", **fields)
+        self.row = row or SessionRow(key=key, stored={"sessionId": "s1"}, session_id="s1", **fields)
         self.agent_id, self.workspace = self.agent.id, self.agent.workspace
         self.shown, self.asked = [], []
         self.only = None

@@ -120,6 +120,35 @@ class Tools(ToolRules, frozen=True):
     elevated: OnSwitch = OnSwitch()
 
 
+class McpToolFilter(Section, frozen=True):
+    include: Names = ()
+    exclude: Names = ()
+
+
+class McpServer(Section, frozen=True):
+    enabled: bool = True
+    command: str | None = None
+    args: Names = ()
+    env: dict[str, str | bool] = {}
+    cwd: str | None = None
+    working_directory: str | None = None
+    url: str | None = None
+    transport: str | None = None
+    type: str | None = None
+    """Another name for `transport`."""
+    headers: dict[str, Secret] = {}
+    timeout: Seconds | None = None
+    request_timeout_ms: Positive | None = None
+    connect_timeout: Seconds | None = None
+    connection_timeout_ms: Positive | None = None
+    supports_parallel_tool_calls: bool = False
+    tool_filter: McpToolFilter = McpToolFilter()
+
+
+class Mcp(Section, frozen=True):
+    servers: dict[str, McpServer] = {}
+
+
 class PluginEntry(Section, frozen=True):
     enabled: bool = True
 
@@ -372,6 +401,7 @@ class Settings(Section, frozen=True):
     auth: Auth = Auth()
     agents: Agents = Agents()
     tools: Tools = Tools()
+    mcp: Mcp = Mcp()
     plugins: Plugins = Plugins()
     session: SessionSettings = SessionSettings()
     messages: Messages = Messages()

@@ -50,7 +50,7 @@ class Tool(Struct, frozen=True, kw_only=True):
     run: Callable[[dict[str, Any], ToolContext], Awaitable[Content]]
     """Takes the arguments as the model gave them. `ToolError` is how it fails."""
     groups: tuple[str, ...] = ()
-    """For the tool policy: `fs`, `runtime`, `sessions`, `memory`, `messaging`, `automation`."""
+    """For the tool policy: `fs`, `runtime`, `sessions`, `memory`, `messaging`, `automation`, `mcp`."""
     owner_only: bool = True
     sequential: bool = False
     """Whether a batch with this tool in it runs one call at a time, in the model's order."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Final
 
 from msgspec import Struct
@@ -57,12 +57,19 @@ def note_addition(note: str, content: str) -> str:
     if _holds(old, new):
         return ""
     known = iter(line.strip() for line in old if line.strip())
-    while new and (not new[0].strip() or new[0].strip() == next(known, None)):
-        del new[0]
-    if not new or _holds(old, new):
+    repeated = list(takewhile(lambda line: not line.strip() or line.strip() == next(known, None), new))
+    if not (new := new[len(repeated) :]):
+        return ""
+    if _last_heading(repeated) != _last_heading(old):  # Or its lines would read as part of another section.
+        new = _last_heading(repeated) + new
+    if _holds(old, new):
         return ""
     ending = _line_ending(note, 0)
     return ending * (bool(note) and not note.endswith(("\n", "\r"))) + ending.join(new) + ending
+
+
+def _last_heading(lines: list[str]) -> list[str]:
+    return [line.strip() for line in lines if line.startswith("#")][-1:]
 
 
 def _holds(lines: list[str], part: list[str]) -> bool:

@@ -151,9 +151,11 @@ def _in_thread(function: Function) -> Callable[..., Awaitable[Any]]:
     async def invoke(*args: Any, **kwargs: Any) -> Any:
         if limiter.get() is None:
             limiter.set(trio.CapacityLimiter(_THREADS_PER_TOOL))
-        call = partial(function, *args, **kwargs)
-        result = await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter.get())
-        return await result if inspect.isawaitable(result) else result  # A sync wrapper around an async function.
+        # A decorator can make an async function look sync, and Trio takes no bare coroutine from a thread.
+        [result] = await trio.to_thread.run_sync(
+            lambda: [function(*args, **kwargs)], abandon_on_cancel=True, limiter=limiter.get()
+        )
+        return await result if inspect.isawaitable(result) else result
 
     return invoke
 

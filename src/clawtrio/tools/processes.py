@@ -75,13 +75,23 @@ class Processes:
         self._live: list[Job] = []
         self._listed: dict[str, Job] = {}
 
+    async def journal(self, marker: str, leader: int) -> None:
+        """Note a family of processes, for `end_survivors` to find if the gateway dies before `forget`."""
+        started = await trio.to_thread.run_sync(birth, leader)
+        await self._records.put(self._kind, marker, {"group": leader, "started": started})
+
+    async def forget(self, marker: str) -> None:
+        with trio.CancelScope(shield=True), suppress(StorageError):  # A stale record names no process.
+            await self._records.put(self._kind, marker, None)
+
     async def end_survivors(self) -> None:
         """End what was left running by a gateway that crashed."""
 
-        async def end(marker: str, group: int, started: str) -> None:
-            same = await trio.to_thread.run_sync(birth, group) == started
-            await Family(group if same else None, marker).end()
-            await self._forget(marker)
+        async def end(marker: str, group: int, started: str | None) -> None:
+            same = started is not None and await trio.to_thread.run_sync(birth, group) == started
+            # This gateway may itself have been started by one of the old one's commands.
+            await Family(group if same and group != os.getsid(0) else None, marker).end()
+            await self.forget(marker)
 
         survivors = await self._records.all(self._kind)
         async with trio.open_nursery() as nursery:
@@ -126,14 +136,14 @@ class Processes:
         try:
             with ExitStack() as descriptors:
                 await self._run(job, marker, descriptors)
-        except (OSError, ValueError, StorageError) as error:
+        except Exception as error:
             job.finish(f"The command could not be started: {error}")
         finally:
             job.finish("Killed.")
             job.gone_at = trio.current_time()
             job.gone.set()
             self._live.remove(job)
-            await self._forget(marker)
+            await self.forget(marker)
 
     async def _run(self, job: Job, marker: str, descriptors: ExitStack) -> None:
         with trio.CancelScope(shield=True):
@@ -142,8 +152,7 @@ class Processes:
         family, emptied = Family(shell.pid, marker), False
         try:
             with job.scope:
-                started = await trio.to_thread.run_sync(birth, shell.pid)
-                await self._records.put(self._kind, marker, {"group": shell.pid, "started": started})
+                await self.journal(marker, shell.pid)
                 await _open_gate(job, shell.stdin, printed)
                 await _follow(job, shell, printed, family)
                 emptied = job.ending is not None
@@ -157,10 +166,6 @@ class Processes:
             job.output.add(b"")
         if not job.scope.cancel_called:
             job.finish(f"Killed after the timeout of {job.command.timeout_s:g} s.")
-
-    async def _forget(self, marker: str) -> None:
-        with trio.CancelScope(shield=True), suppress(StorageError):  # A stale record names no process.
-            await self._records.put(self._kind, marker, None)
 
 
 async def _spawn(command: Command, marker: str, descriptors: ExitStack) -> tuple[trio.Process, trio.lowlevel.FdStream]:

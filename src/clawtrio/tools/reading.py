@@ -31,7 +31,7 @@ def show(target: Path, first: int = 1, count: int = MAX_LINES, *, resume_by: str
     """An image, or some lines of a text file or of a folder's listing."""
     if target.is_dir():
         names = sorted(f"{entry.name}{'/' * entry.is_dir()}\n" for entry in target.iterdir())
-        return (Text(_page(iter(names), first, count, resume_by)),)
+        return (Text(page(iter(names), first, count, resume_by)),)
     with open_regular(target) as file:
         start = file.read(8192)
         for mime_type, pattern in _IMAGE_STARTS.items():
@@ -40,7 +40,7 @@ def show(target: Path, first: int = 1, count: int = MAX_LINES, *, resume_by: str
         if b"\0" in start:
             raise ToolError(f"{target.name} is a binary file, or text that is not UTF-8.")
         file.seek(0)
-        return (Text(_page(_lines(file), first, count, resume_by)),)
+        return (Text(page(_lines(file), first, count, resume_by)),)
 
 
 def _image(data: bytes, mime_type: str) -> Image:
@@ -65,7 +65,7 @@ def _lines(file: BinaryIO) -> Iterator[str]:
                 raise ToolError("Only the first gigabyte of a file can be read.")
 
 
-def _page(lines: Iterator[str], first: int, count: int, resume_by: str) -> str:
+def page(lines: Iterator[str], first: int, count: int, resume_by: str) -> str:
     first = max(first, 1)
     skipped = sum(1 for _ in islice(lines, first - 1))
     shown: list[str] = []

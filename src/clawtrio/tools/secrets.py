@@ -22,6 +22,10 @@ def child_environment(config: Config) -> dict[str, str]:
     }
 
 
+def masked(config: Config, text: str) -> str:
+    return Masker(config.secret_values).feed(text, last=True)
+
+
 def refuse_mask(new: str, old: str = "") -> None:
     """Stop a model that would put the mask where the secret was."""
     if new.count(MASK) > old.count(MASK):

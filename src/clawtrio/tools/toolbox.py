@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 import trio
 from msgspec import structs
@@ -24,10 +24,14 @@ from clawtrio.tools.api import Content, Tool, ToolContext
 from clawtrio.tools.commands import CommandTools
 from clawtrio.tools.files import FileTools
 from clawtrio.tools.function import tool as make_tool
+from clawtrio.tools.memory.tools import MemoryTools
 from clawtrio.tools.processes import Processes
 from clawtrio.tools.rights import may_use
-from clawtrio.tools.secrets import Masker
+from clawtrio.tools.secrets import masked
 from clawtrio.transcript.messages import Text, ToolCall, ToolResult
+
+if TYPE_CHECKING:
+    from clawtrio.tools.mcp.tools import McpTools
 
 _ABANDON_AFTER_S: Final = 2.0
 _MAX_UNREPORTED_RUNS: Final = 1000
@@ -41,14 +45,24 @@ async def open_toolbox(config: Config, storage: Storage, clock: Clock) -> AsyncI
     async with open_plain_nursery() as nursery:
         processes = Processes(nursery, storage.records, config.state_dir)
         await processes.end_survivors()
-        yield Toolbox(config, clock, nursery, processes)
+        mcp = None
+        if config.mcp.servers:
+            from clawtrio.tools.mcp.tools import McpTools
+
+            mcp = McpTools(config, storage.records, processes)
+            await mcp.start(nursery)
+        yield Toolbox(config, clock, nursery, processes, mcp)
 
 
 class Toolbox:
-    def __init__(self, config: Config, clock: Clock, nursery: trio.Nursery, processes: Processes) -> None:
+    def __init__(
+        self, config: Config, clock: Clock, nursery: trio.Nursery, processes: Processes, mcp: McpTools | None
+    ) -> None:
         self._config, self._clock, self._nursery, self._processes = config, clock, nursery, processes
+        self._mcp = mcp
         self._files = FileTools(config)
-        built_in = (self._files.reader, *self._files.writers, *CommandTools(config, processes).tools)
+        commands, memory = CommandTools(config, processes), MemoryTools(config)
+        built_in = (self._files.reader, *self._files.writers, *commands.tools, *memory.tools)
         self._tools = {each.name: each for each in built_in}
         self._added: set[str] = set()
         self._usable: dict[tuple[str, bool], tuple[Tool, ...]] = {}
@@ -73,6 +87,8 @@ class Toolbox:
         if (tools := self._usable.get((agent.id, owner))) is None:
             tools = tuple(each for each in self._tools.values() if may_use(self._config, agent, each, owner=owner))
             self._usable[agent.id, owner] = tools
+        if self._mcp:
+            tools += tuple(each for each in self._mcp.offered(agent, owner) if each.name not in self._tools)
         if row.exec_security == "deny":
             tools = tuple(each for each in tools if "runtime" not in each.groups)
         if (chosen := message.options.tools) is not None:
@@ -81,7 +97,8 @@ class Toolbox:
 
     def flush_tools(self, agent: Agent, date: str) -> tuple[Tool, ...]:
         """The tools of a memory flush: `read`, and a `write` that can only append to a note under memory/."""
-        return (self._files.reader, self._files.note_writer(agent.workspace, date))
+        reader, writer = self._files.reader, self._files.note_writer(agent.workspace, date)
+        return (reader, writer) if may_use(self._config, agent, reader, owner=True) else (writer,)
 
     async def call(self, offered: Sequence[Tool], call: ToolCall, context: ToolContext) -> ToolResult:
         """Make a call. Whatever goes wrong is an error result, and only cancellation is raised."""
@@ -89,7 +106,7 @@ class Toolbox:
         try:
             tool = _called_tool(offered, call)
             run = self._run_detached if tool.name in self._added else _run
-            content, failed = await run(tool, call.arguments, context), False
+            content, failed = await run(tool, _mended(call.arguments), context), False
             content = tuple(Text(well_formed(each.text)) if isinstance(each, Text) else each for each in content)
         except Exception as error:
             content, failed = (Text(self._explain(call.name, error)),), True
@@ -149,7 +166,7 @@ class Toolbox:
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         text = str(error) if isinstance(error, ClawtrioError) else f"{type(error).__name__}: {error}"
-        text = Masker(self._config.secret_values).feed(well_formed(text), last=True)
+        text = masked(self._config, well_formed(text))
         if not isinstance(error, ClawtrioError):
             log.warning("The tool %s failed with %s", name, text)
         return text if text.strip() else "The tool failed."
@@ -157,6 +174,14 @@ class Toolbox:
 
 async def _run(tool: Tool, arguments: dict[str, Any], context: ToolContext) -> Content:
     return await tool.run(arguments, context)
+
+
+def _mended(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {well_formed(name): _mended(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_mended(item) for item in value]
+    return well_formed(value) if isinstance(value, str) else value
 
 
 def _called_tool(offered: Sequence[Tool], call: ToolCall) -> Tool:
