@@ -119,7 +119,7 @@ def _read_chat(body, model):
         need(role == "tool" or not awaited, unanswered)
         if role in ("system", "developer"):
             need(at == 0, "The system message must be at the beginning")
-            system = content
+            system = _read_openai_content(Turn(role), content, "text", None).text
             continue
         turn = Turn(role, thinking=message.get("reasoning_content") or message.get("reasoning") or "")
         if role == "tool":

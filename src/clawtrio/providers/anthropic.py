@@ -51,8 +51,12 @@ def build(request: Request, access: Access) -> Post:
         ]
     if model.reasoning:
         body |= _thinking(request, messages)
-    is_adaptive = _ADAPTIVE.search(model.id) and "-4-6" not in model.id
-    if not is_adaptive and "thinking" not in body:  # Otherwise only the default sampling is accepted.
+    if "output_config" in body and "//api.anthropic.com" in access.base_url and not access.is_token:
+        # Recent models tie thinking to all that came before it, which a compaction or a changed prompt alters.
+        headers["anthropic-beta"] = "thinking-binding-controls-2026-08-01"
+        body["thinking"]["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
+    has_fixed_sampling = "thinking" in body or (_ADAPTIVE.search(model.id) and "-4-6" not in model.id)
+    if not has_fixed_sampling:
         body |= sampling(request, temperature="temperature", topP="top_p")
     if (retention := model.params.get("cacheRetention")) != "none":
         _mark_for_cache(body, {"type": "ephemeral", "ttl": "1h"} if retention == "long" else {"type": "ephemeral"})

@@ -21,7 +21,7 @@ _CODES: dict[ModelFault, tuple[str, ...]] = {
     "billing": ("insufficient_quota", "billing_error", "billing_hard_limit_reached", "billing_not_active"),
     "rate_limit": ("rate_limit_error", "rate_limit_exceeded", "resource_exhausted"),
     "auth": ("authentication_error", "permission_error", "invalid_api_key", "unauthenticated", "permission_denied"),
-    "overloaded": ("overloaded_error", "server_is_overloaded", "unavailable", "api_error"),
+    "overloaded": ("overloaded_error", "server_is_overloaded", "unavailable"),
     "not_found": ("not_found_error", "model_not_found", "not_found"),
     "timeout": ("timeout_error", "deadline_exceeded"),
 }

@@ -26,6 +26,7 @@ from clawtrio.providers.remote import (
     sampling,
     stopped_by_provider,
 )
+from clawtrio.providers.think_tags import TaggedText
 from clawtrio.transcript.messages import AssistantMessage, Cost, Image, Text, Thinking, ToolResult, UserMessage
 
 # A thinking block's signature is the name of the field that it came in, and it goes back in the same one.
@@ -51,13 +52,22 @@ def build(request: Request, access: Access) -> Post:
     if model.reasoning:
         body |= _thinking(request, compat.get("thinkingFormat", "openrouter" if is_openrouter else "openai"))
     if is_openrouter and model.id.startswith("anthropic/") and model.params.get("cacheRetention") != "none":
-        body["cache_control"] = {"type": "ephemeral"}
+        _mark_for_cache(body["messages"])
     body |= sampling(request, temperature="temperature", topP="top_p")
     if template_arguments := model.params.get("chat_template_kwargs"):
         body["chat_template_kwargs"] = body.get("chat_template_kwargs", {}) | template_arguments
     if is_openrouter and "provider" in model.params:
         body["provider"] = model.params["provider"]
     return Post(f"{base_url}/chat/completions", bearer(access), body)
+
+
+def _mark_for_cache(messages: list[Json]) -> None:
+    """OpenRouter passes these marks on to Anthropic, which caches nothing without them."""
+    for message in (*messages[:1], *messages[-1:]):
+        if isinstance(message["content"], str):
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        if message["content"]:
+            message["content"][-1]["cache_control"] = {"type": "ephemeral"}
 
 
 def _thinking(request: Request, style: str) -> Json:
@@ -68,7 +78,7 @@ def _thinking(request: Request, style: str) -> Json:
         "together": {"reasoning": {"enabled": is_on}},
         "deepseek": {"thinking": {"type": "enabled" if is_on else "disabled"}},
         "qwen": {"enable_thinking": is_on},
-        "zai": {"enable_thinking": is_on},
+        "zai": {"thinking": {"type": "enabled" if is_on else "disabled"}},
         "qwen-chat-template": {"chat_template_kwargs": {"enable_thinking": is_on}},
     }
     return styles.get(style, {"reasoning_effort": effort} if effort else {})
@@ -210,6 +220,7 @@ class _Reader:
         self._draft = draft
         self._calls: dict[int | None, Part] = {}
         self._details: list[Json] = []
+        self._text = TaggedText(draft)
 
     def read(self, data: bytes) -> None:
         draft = self._draft
@@ -242,6 +253,7 @@ class _Reader:
             raise stopped_by_provider(reason)
         if reason in ("error", "network_error", "insufficient_system_resource", "abort"):
             raise ModelError(f"The provider broke off the answer: {reason}", "overloaded")
+        self._text.flush()
         if reason == "model_context_window_exceeded" and not self._draft.parts:
             raise error_from_json(reason)
         if self._draft.stop != "length":
@@ -260,7 +272,7 @@ class _Reader:
         if isinstance(delta.content, list):  # Mistral's reasoning models.
             self._read_blocks(delta.content)
         elif text := delta.content or delta.refusal:
-            draft.add(draft.part("text"), text)
+            self._text.add(text)
         for call in delta.tool_calls or ():
             self._read_call(call)
         for detail in delta.reasoning_details or ():

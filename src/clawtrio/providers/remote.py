@@ -78,6 +78,8 @@ class Remote(msgspec.Struct, frozen=True):
         except HttpError as error:
             if draft.stop is None:
                 raise ModelError(str(error), "network") from None
+        if draft.stop and draft.usage.output == output_limit(request):  # Not every server says that it cut the answer.
+            draft.stop = "length"
         return draft.finish()
 
 
