@@ -97,6 +97,7 @@ async def test_a_write_keeps_the_mode_and_an_inner_link(tmp_path):
         (b"\xef\xbb\xbfa\r\nb\r\nc\r\n", [edit("a\nb", "x\ny\nz")], b"\xef\xbb\xbfx\r\ny\r\nz\r\nc\r\n"),
         (b"a\r\nb\r\n", [edit("\nb", "\nc")], b"a\r\nc\r\n"),
         (b"a\r\nb\nc\r\n", [edit("b", "x\r\ny")], b"a\r\nx\ny\nc\r\n"),
+        (b"a\r\nb\r\nc\rd\r\n", [edit("a\n", "x"), edit("c\nd\n", "y\n")], b"xb\r\ny\r"),
         (b"caf\xe9 (1)", [edit("(1)", r"\1")], b"caf\xe9 \\1"),
         (b"a b", [edit("a", "x"), edit("c", "y")], "not in the file"),
         (b"aaa", [edit("aa", "x")], "more than once"),

@@ -158,11 +158,15 @@ async def test_every_failure_is_a_result(tmp_path):
 
 
 async def test_tools_that_will_not_stop_are_abandoned(tmp_path):
-    begun, release = [], threading.Event()
+    begun, release, told = [], threading.Event(), threading.Event()
 
-    def blocking():
+    def blocking(context: ToolContext):
         begun.append(1)
         release.wait(30)
+        try:
+            context.progress("too late")
+        except trio.Cancelled:
+            told.set()
 
     async def shielded():
         begun.append(1)
@@ -181,6 +185,7 @@ async def test_tools_that_will_not_stop_are_abandoned(tmp_path):
             await until(lambda: len(begun) == 3)
             nursery.cancel_scope.cancel()
         release.set()
+        await until(told.is_set)
         assert bench.toolbox.abandoned("run-1") == ["blocking", "shielded"]
         assert bench.toolbox.abandoned("run-1") == []
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from typing import Final
@@ -24,23 +25,37 @@ def apply_edits(text: str, edits: Sequence[Edit]) -> str:
     """Make all the edits or none. Line endings match in any form, and new lines end like their neighbours."""
     if not edits:
         raise ToolError("`edits` is empty.")
-    places = sorted((*_find(text, edit.old_text, number), edit.new_text) for number, edit in enumerate(edits, 1))
+    plain = _plain(text)
+    places = sorted((*_find(plain, _plain(edit.old_text), at), edit.new_text) for at, edit in enumerate(edits, 1))
     if any(before[1] > after[0] for before, after in pairwise(places)):
         raise ToolError("Two edits overlap. Join them into one. Nothing was changed.")
-    for start, end, new_text in reversed(places):
-        text = text[:start] + _LINE_END.sub(_line_ending(text, start), new_text) + text[end:]
-    return text
+    shortened_by = len(text) - len(plain)
+    pieces, done = [], 0
+    for plain_start, plain_end, new_text in places:
+        start, end = (_real_position(text, position, shortened_by) for position in (plain_start, plain_end))
+        pieces += [text[done:start], _LINE_END.sub(_line_ending(text, start), new_text)]
+        done = end
+    return "".join([*pieces, text[done:]])
+
+
+def _plain(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _find(text: str, old_text: str, number: int) -> tuple[int, int]:
     if not old_text:
         raise ToolError(f"The oldText of edit {number} is empty. Nothing was changed.")
-    pattern = re.compile(r"(?:\r\n|(?<!\r)\n|\r(?!\n))".join(map(re.escape, _LINE_END.split(old_text))))
-    if not (found := pattern.search(text)):
+    if (start := text.find(old_text)) < 0:
         raise ToolError(f"The oldText of edit {number} is not in the file. Copy it exactly. Nothing was changed.")
-    if pattern.search(text, found.start() + 1):
+    if text.find(old_text, start + 1) >= 0:
         raise ToolError(f"The oldText of edit {number} occurs more than once. Quote more of it. Nothing was changed.")
-    return found.span()
+    return start, start + len(old_text)
+
+
+def _real_position(text: str, plain_position: int, shortened_by: int) -> int:
+    """Where a position in the plain form is in the text itself. It never falls between a CR and its LF."""
+    candidates = range(plain_position, plain_position + shortened_by + 1)
+    return candidates[bisect_right(candidates, plain_position, key=lambda at: at - text.count("\r\n", 0, at)) - 1]
 
 
 def _line_ending(text: str, position: int) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import io
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -18,6 +17,7 @@ from clawtrio.transcript.messages import Image, Text
 MAX_LINES: Final = 2000
 MAX_CHARS: Final = 50_000
 _MAX_IMAGE_BYTES: Final = 3_750_000  # 5 MB in Base64, the lowest limit among the model APIs.
+_MAX_LINE_BYTES: Final = 5 * MAX_CHARS
 _MAX_SKIPPED_BYTES: Final = 1 << 30
 _IMAGE_STARTS: Final = {
     "image/png": rb"\x89PNG\r\n\x1a\n....IHDR",
@@ -51,18 +51,17 @@ def _image(data: bytes, mime_type: str) -> Image:
 
 def _lines(file: BinaryIO) -> Iterator[str]:
     """The lines of a file, in constant memory however long they are."""
-    with io.TextIOWrapper(file, "utf-8-sig", "replace") as text:
-        seen = 0
-        while line := text.readline(MAX_CHARS):
-            part = line
-            seen += len(line)
-            while not part.endswith("\n") and seen < _MAX_SKIPPED_BYTES and (part := text.readline(MAX_CHARS)):
-                seen += len(part)
-                if part != "\n":
-                    line = f"{line[:MAX_CHARS]} [This line is cut after {MAX_CHARS} characters.]\n"
-            yield line
-            if seen >= _MAX_SKIPPED_BYTES:
-                raise ToolError("Only the first gigabyte of a file can be read.")
+    encoding, seen = "utf-8-sig", 0
+    while data := file.readline(_MAX_LINE_BYTES):
+        part, seen = data, seen + len(data)
+        while seen < _MAX_SKIPPED_BYTES and not part.endswith(b"\n") and (part := file.readline(_MAX_LINE_BYTES)):
+            seen += len(part)
+        line, encoding = data.decode(encoding, "replace").replace("\r\n", "\n"), "utf-8"
+        if len(line) > MAX_CHARS + 1:
+            line = f"{line[:MAX_CHARS]} [This line is cut after {MAX_CHARS} characters.]\n"
+        yield line
+        if seen >= _MAX_SKIPPED_BYTES:
+            raise ToolError("Only the first gigabyte of a file can be read.")
 
 
 def page(lines: Iterator[str], first: int, count: int, resume_by: str) -> str:

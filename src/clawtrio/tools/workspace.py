@@ -56,7 +56,8 @@ def explaining(path: str) -> Iterator[None]:
 def open_regular(target: Path) -> BinaryIO:
     """Open a file for reading. A pipe or a device, which could block for ever, is refused."""
     _require_regular(target, target.stat().st_mode)
-    return open(target, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOFOLLOW))
+    # With many small reads a thread takes the GIL back so often that the event loop does not get it.
+    return open(target, "rb", 1 << 20, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOFOLLOW))
 
 
 def replace_file(target: Path, data: bytes) -> None:
