@@ -6,6 +6,7 @@ Redirects are not followed. Errors name a host and never a path or a header, whe
 
 from __future__ import annotations
 
+import encodings.idna  # noqa: F401  # The socket module would import it during the first request.
 import ipaddress
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
