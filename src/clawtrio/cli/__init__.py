@@ -1,1 +1,102 @@
-"""The command line."""
+"""The `clawtrio` command. `clawtrio.cli.<name>` holds the click object `command`, and is imported only to run it."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from clawtrio import __version__
+
+COMMANDS = {
+    "gateway": "Run the gateway",
+    "transcript": "Read a transcript's context or token totals",
+    "bench": "Measure how fast transcripts are read",
+}
+
+# By the name of the error's class or of a base. The numbers are those of sysexits.h, and click's 2 for bad usage.
+EXIT_CODES = {
+    "InvalidRequest": 2,
+    "TranscriptError": 65,
+    "Unavailable": 69,
+    "StorageError": 74,
+    "OSError": 74,
+    "StateLocked": 75,
+    "ConfigError": 78,
+    "ClawtrioError": 1,
+    "KeyboardInterrupt": 130,
+    "Abort": 130,
+    "BrokenPipeError": 141,
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        code = _run(arguments)
+        sys.stdout.flush()
+    except BaseException as error:
+        return _report(error)
+    return code
+
+
+def _run(arguments: list[str]) -> int:
+    # Importing click takes longer than starting Python, so these two answers do without it.
+    if arguments in ([], ["--help"], ["-h"], ["help"]) and "_CLAWTRIO_COMPLETE" not in os.environ:
+        print(_help())
+        return 0
+    if arguments in (["--version"], ["-V"]):
+        print(f"clawtrio {__version__}")
+        return 0
+    return _dispatch(arguments)
+
+
+def _help() -> str:
+    width = max(map(len, COMMANDS))
+    commands = "\n".join(f"  {name:{width}}  {summary}" for name, summary in COMMANDS.items())
+    return (
+        "Usage: clawtrio COMMAND [ARGS]...\n\n"
+        "  A gateway for long-lived chat agents, on OpenClaw's config, files and protocol.\n\n"
+        f"Commands:\n{commands}\n\n"
+        "Options:\n  -V, --version  Show the version\n  -h, --help     Show this, or after a command its own help"
+    )
+
+
+def _dispatch(arguments: list[str]) -> int:
+    from importlib import import_module
+
+    import click
+
+    class LazyGroup(click.Group):
+        def list_commands(self, ctx: click.Context) -> list[str]:
+            return list(COMMANDS)
+
+        def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+            return import_module(f"clawtrio.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+        def get_help(self, ctx: click.Context) -> str:
+            return _help()
+
+    group = LazyGroup("clawtrio", context_settings={"help_option_names": ["-h", "--help"]})
+    try:
+        code = group.main(arguments, "clawtrio", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    return code if isinstance(code, int) else 0
+
+
+def _report(error: BaseException) -> int:
+    """The exit code of an error that is no bug of ours. Any other is raised again, to show its traceback."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    kind = next((base.__name__ for base in type(error).__mro__ if base.__name__ in EXIT_CODES), None)
+    if kind is None:
+        raise error
+    if kind == "BrokenPipeError":
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would complain.
+    elif kind not in ("KeyboardInterrupt", "Abort"):
+        message = str(error)
+        if isinstance(error, OSError) and error.strerror:
+            message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        print(f"clawtrio: {message}", file=sys.stderr)
+    return EXIT_CODES[kind]

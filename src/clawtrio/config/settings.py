@@ -366,6 +366,7 @@ class Tls(Section, frozen=True):
 class ControlUi(Section, frozen=True):
     enabled: bool = True
     allowed_origins: Names = ()
+    dangerously_disable_device_auth: bool = False
 
 
 class Endpoints(Section, frozen=True):

@@ -43,6 +43,15 @@ class Turns:
     def __init__(self, core: Core, busy: BusySessions) -> None:
         self._core, self._busy = core, busy
 
+    def __len__(self) -> int:
+        """How many messages have no outcome yet."""
+        return len(self._core.ledger.open)
+
+    @property
+    def are_stored(self) -> bool:
+        """False while the disk refuses outcomes that have been announced."""
+        return not self._core.ledger.unwritten
+
     def handle(self, run_id: str) -> Turn | None:
         """The turn that `submit` returned, as long as it has no outcome. Also for one from before a restart."""
         return self._core.ledger.open.get(run_id)

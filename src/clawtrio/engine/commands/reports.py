@@ -9,10 +9,14 @@ import trio
 from clawtrio import __version__
 from clawtrio.context.compaction import reserve_tokens
 from clawtrio.context.estimate import context_tokens, estimate_text
+from clawtrio.context.silence import visible_text
+from clawtrio.context.view import model_messages
 from clawtrio.engine.choices import job_for, models_for, rules_for, thinking_for
 from clawtrio.engine.commands.call import Call
 from clawtrio.engine.commands.settings import level
-from clawtrio.errors import ModelError
+from clawtrio.errors import InvalidRequest, ModelError
+from clawtrio.providers.api import Request
+from clawtrio.transcript.messages import UserMessage, text_of
 
 
 async def status(call: Call) -> str:
@@ -64,6 +68,20 @@ async def usage(call: Call) -> str:
         f"and {totals.cache_write:,} written to it; ${totals.cost:.4f}.\n"
         "/usage tokens or /usage full adds a line to each reply, and /usage off removes it."
     )
+
+
+async def side_question(call: Call) -> str:
+    """Asks the model about the conversation without adding to it, or waiting for its running turn."""
+    if not call.arguments:
+        raise InvalidRequest("Say what you want to know: /btw <question>.")
+    now = call.core.clock()
+    async with call.session.transcript() as claim:
+        job = await job_for(call.core, call.message, claim.row)
+        earlier = model_messages(claim.branch, call.agent, job.models[0].context_window, now)
+    question = UserMessage(f"A side question. Answer it briefly, and call no tool: {call.arguments}", now)
+    request = Request(model=job.models[0], system=job.system, messages=[*earlier, question], tools=job.tools)
+    answer = await call.core.meter.complete(job.models, request, lambda _: None, profile=job.auth_profile)
+    return visible_text(text_of(answer.content)) or "The model could not answer that without a tool."
 
 
 async def whoami(call: Call) -> str:

@@ -42,6 +42,7 @@ COMMANDS: Final = (
     ),
     Command("context", "", "Show what fills the model's window", reports.context, slow=True),
     Command("usage", "[off|tokens|full]", "Show tokens and cost", reports.usage),
+    Command("btw", "<question>", "Ask something on the side", reports.side_question, aliases=("side",), slow=True),
     Command("whoami", "", "Show your id and rights", reports.whoami, "anyone"),
 )
 _BY_NAME: Final = {f"/{name}": command for command in COMMANDS for name in (command.name, *command.aliases)}

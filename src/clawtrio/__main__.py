@@ -1,0 +1,7 @@
+"""`python -m clawtrio`."""
+
+import sys
+
+from clawtrio.cli import main
+
+sys.exit(main())

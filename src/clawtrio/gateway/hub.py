@@ -1,0 +1,145 @@
+"""The gateway as its methods, routes and services see it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import trio
+
+from clawtrio.engine.engine import Engine
+from clawtrio.envelope import Sender
+from clawtrio.errors import InvalidRequest
+from clawtrio.gateway.access import Access
+from clawtrio.gateway.devices import Devices
+from clawtrio.gateway.front import Exchange, Response
+from clawtrio.gateway.protocol import READ, Json, open_event_frame, response_frame
+from clawtrio.gateway.wire import Wire
+from clawtrio.jsontext import decode_json
+
+P = TypeVar("P")
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Operator:
+    """A client that has been let in."""
+
+    wire: Wire
+    sender: Sender
+    scopes: frozenset[str]
+    """With those that they imply."""
+    device_id: str | None
+    presence: Json
+    wants_tool_events: bool
+    seq: int = 0
+    open_calls: int = 0
+    waits: set[trio.CancelScope] = field(default_factory=set)
+
+    def require(self, scope: str) -> None:
+        if scope not in self.scopes:
+            raise InvalidRequest(f"missing scope: {scope}")
+
+
+@dataclass(slots=True)
+class Call:
+    """One request of an operator."""
+
+    gateway: Gateway
+    operator: Operator
+    id: str
+    is_answered: bool = False
+
+    @property
+    def engine(self) -> Engine:
+        return self.gateway.engine
+
+    def answer(self, payload: object) -> None:
+        """Respond now, and not only when the handler returns."""
+        self.operator.wire.send_text(response_frame(self.id, payload))
+        self.is_answered = True
+
+    @contextmanager
+    def while_connected(self) -> Iterator[None]:
+        """For a long wait. Otherwise a handler runs to its end when its client leaves, so that nothing is half done."""
+        with trio.CancelScope() as scope:
+            if self.operator.wire.is_closing:
+                scope.cancel()
+            self.operator.waits.add(scope)
+            try:
+                yield
+            finally:
+                self.operator.waits.remove(scope)
+
+
+@dataclass(frozen=True)
+class Method(Generic[P]):
+    """What `handler` returns is the response, unless it is None. A `ClawtrioError` is an error response.
+
+    The handlers of a connection begin in the order of their requests, and overlap from their first `await` on.
+    """
+
+    name: str
+    scope: str
+    params: type[P]
+    handler: Callable[[Call, P], Awaitable[object]]
+
+    def decode(self, params: bytes) -> P:
+        try:
+            return decode_json(b"{}" if params == b"null" else params, self._decoder)
+        except msgspec.DecodeError as error:
+            raise InvalidRequest(f"invalid {self.name} params: {error}") from None
+
+    @cached_property
+    def _decoder(self) -> msgspec.json.Decoder[P]:
+        return msgspec.json.Decoder(self.params)
+
+
+@dataclass(frozen=True)
+class HttpRoute:
+    """A `path` that ends in `*` stands for all that begin with it. A handler that has streamed returns None."""
+
+    verb: str
+    path: str
+    handler: Callable[[Gateway, Exchange], Awaitable[Response | None]]
+    public: bool = False
+    """Otherwise the gateway's secret is asked for, as a bearer token."""
+
+
+class Gateway:
+    def __init__(self, engine: Engine, access: Access, devices: Devices, nursery: trio.Nursery, url: str) -> None:
+        self.engine, self.config = engine, engine.config
+        self.access, self.devices, self.nursery = access, devices, nursery
+        self.url = url
+        """Of the web page, as this machine reaches it."""
+        self.methods: dict[str, Method[Any]] = {}
+        self.routes: list[HttpRoute] = []
+        self.events: dict[str, str | None] = {"tick": None, "shutdown": None}
+        """The scope that is needed to hear each."""
+        self.operators: set[Operator] = set()
+        self.subscribers: set[Operator] = set()
+        """Those that have called `sessions.subscribe`."""
+        self.on_accepted: dict[str, list[Callable[[], None]]] = {}
+        """By run id, what is called before the run's first event goes out."""
+        self.usage_lock = trio.Lock()
+
+    def add_methods(self, *methods: Method[Any]) -> None:
+        self.methods.update((method.name, method) for method in methods)
+
+    def add_routes(self, *routes: HttpRoute) -> None:
+        self.routes += routes
+
+    def add_events(self, *names: str, scope: str = READ) -> None:
+        self.events.update(dict.fromkeys(names, scope))
+
+    def broadcast(self, event: str, payload: object, to: Iterable[Operator] | None = None) -> None:
+        """Send an event to all who have its scope, or to those of `to` who have. It never waits."""
+        scope, frame = self.events[event], b""
+        for operator in self.operators if to is None else to:
+            if scope is None or scope in operator.scopes:
+                frame = frame or open_event_frame(event, payload)
+                operator.seq += 1
+                operator.wire.send_text(frame, b',"seq":%d}' % operator.seq)

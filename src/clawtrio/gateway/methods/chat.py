@@ -1,0 +1,316 @@
+"""Sending, stopping and following messages."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import Annotated, Final
+
+import msgspec
+import trio
+from msgspec import Meta, Raw, structs
+
+from clawtrio.engine.turn import Turn
+from clawtrio.engine.turns import PREVIEW_CHARS
+from clawtrio.envelope import Outcome, Route, TurnOptions
+from clawtrio.errors import InvalidRequest
+from clawtrio.gateway.attachments import Upload, unpack
+from clawtrio.gateway.hub import Call, Method
+from clawtrio.gateway.methods.keys import full_key, key_by
+from clawtrio.gateway.protocol import ADMIN, APPROVALS, READ, WRITE, Count, Json, Limit, Params, Refusal, present
+from clawtrio.gateway.views import RowViewer, approval_view, explanation, stored_message_view
+
+MAX_HISTORY_BYTES: Final = 6 * 2**20
+MAX_LISTED_TURNS: Final = 1000
+Duration = Annotated[float, Meta(ge=0)]
+
+
+class Message(Params, frozen=True, kw_only=True):
+    message: str = ""
+    idempotency_key: str | None = None
+    agent_id: str | None = None
+    attachments: tuple[Upload, ...] | None = None
+    thinking: str | None = None
+    timeout_ms: Duration | None = None
+    deliver: bool | None = None
+
+
+class Send(Message, frozen=True, kw_only=True):
+    session_key: str
+
+
+class SessionSend(Message, frozen=True, kw_only=True):
+    key: str
+
+
+class AgentTurn(Message, frozen=True, kw_only=True):
+    session_key: str | None = None
+    session_id: str | None = None
+    timeout: Duration | None = None
+    model: str | None = None
+    provider: str | None = None
+    extra_system_prompt: str | None = None
+    channel: str | None = None
+    to: str | None = None
+    reply_channel: str | None = None
+    reply_to: str | None = None
+
+
+class Abort(Params, frozen=True):
+    session_key: str
+    run_id: str | None = None
+    agent_id: str | None = None
+
+
+class SessionAbort(Params, frozen=True):
+    key: str
+    run_id: str | None = None
+    agent_id: str | None = None
+
+
+class Wait(Params, frozen=True):
+    run_id: str
+    timeout_ms: Duration = 30_000
+
+
+class History(Params, frozen=True):
+    session_key: str
+    agent_id: str | None = None
+    limit: Limit = 200
+    offset: Count = 0
+    before: str | None = None
+    max_chars: Limit = 100_000
+    include_images: bool = False
+
+
+class Inject(Params, frozen=True):
+    session_key: str
+    message: Annotated[str, Meta(min_length=1)]
+    agent_id: str | None = None
+
+
+class ListTurns(Params, frozen=True):
+    session_key: str | None = None
+    limit: Limit = 100
+
+
+async def post(
+    call: Call, key: str, params: Message, options: TurnOptions | None = None, route: Route | None = None
+) -> tuple[Turn, bool]:
+    """The turn, and whether its run id was pending already. Unless it is to be delivered, nothing here waits."""
+    engine, run_id = call.engine, params.idempotency_key
+    images, files = unpack(params.attachments or ())
+    if params.deliver and route is None:
+        route = await _last_route(call, key)
+    options = options or TurnOptions()
+    timeout_s = options.timeout_s or (params.timeout_ms or 0) / 1000 or None
+    is_twin = bool(run_id and engine.turns.handle(run_id))
+    turn = engine.post(
+        key,
+        params.message + files,
+        run_id=run_id,
+        images=images,
+        sender=call.operator.sender,
+        route=route,
+        options=structs.replace(options, thinking=params.thinking or None, timeout_s=timeout_s),
+        commands=not files,  # What a file says is never a directive.
+    )
+    return turn, is_twin
+
+
+async def acknowledge(call: Call, turn: Turn, response: Json) -> None:
+    """Wait until the message is on disk. If it is a new one, `response` goes out then, before any event of its run."""
+    waiting = call.gateway.on_accepted
+    waiting.setdefault(turn.run_id, []).append(lambda: call.answer(response))
+    try:
+        await turn.accepted()
+    finally:
+        waiting.pop(turn.run_id, None)
+
+
+async def _last_route(call: Call, key: str) -> Route | None:
+    row = await call.engine.sessions.get(key)
+    if row is None or not (row.stored.get("lastChannel") and row.stored.get("lastTo")):
+        return None
+    channel, to, account, thread = (
+        row.stored.get(f"last{name}") for name in ("Channel", "To", "AccountId", "ThreadId")
+    )
+    return Route(
+        channel=str(channel), to=str(to), account_id=account and str(account), thread_id=thread and str(thread)
+    )
+
+
+async def send_to(call: Call, key: str, params: Message, more: Json | None = None) -> Json | None:
+    turn, is_twin = await post(call, key, params)
+    response = {"runId": turn.run_id, "status": "in_flight" if is_twin else "started", **(more or {})}
+    if turn.message.command and turn.message.text.strip().lower() == "/stop":
+        doomed = _abortable(call, key)
+        response |= {"ok": True, "aborted": bool(doomed), "runIds": doomed}
+    await acknowledge(call, turn, response)
+    if call.is_answered:
+        return None
+    return response | _result(await turn.outcome()) if turn.origin == "repeated" else response
+
+
+def _abortable(call: Call, key: str) -> list[str]:
+    states = sorted(call.engine.turns.pending(key), key=lambda state: state.phase != "queued")
+    turns = filter(None, (call.engine.turns.handle(state.run_id) for state in states))
+    return [turn.run_id for turn in turns if call.operator.sender.may_abort(turn.message.sender)]
+
+
+def _result(outcome: Outcome) -> Json:
+    went_well = outcome.status in ("answered", "silent")
+    return present(
+        runId=outcome.run_id,
+        status="ok" if went_well else "error",
+        endedAt=outcome.ended_at,
+        error=None if went_well else explanation(outcome),
+        outcome=outcome,
+    )
+
+
+async def send(call: Call, params: Send) -> Json | None:
+    return await send_to(call, full_key(call.engine, params.session_key, params.agent_id), params)
+
+
+async def send_to_session(call: Call, params: SessionSend) -> Json | None:
+    return await send_to(call, full_key(call.engine, params.key, params.agent_id), params)
+
+
+async def agent(call: Call, params: AgentTurn) -> Json | None:
+    """Answered twice: when the message is accepted, and when it has ended."""
+    engine, written = call.engine, params.session_key
+    if params.session_id and not written:
+        written = await key_by(engine, "sessionId", params.session_id)
+    options = TurnOptions(
+        model="/".join(filter(None, (params.provider, params.model))) if params.model else None,
+        timeout_s=params.timeout,
+        instructions=params.extra_system_prompt,
+    )
+    channel, to = params.reply_channel or params.channel, params.reply_to or params.to
+    route = Route(channel=channel, to=to) if params.deliver and channel and to else None
+    turn, _ = await post(call, full_key(engine, written, params.agent_id), params, options, route)
+    accepted_at = turn.message.accepted_at
+    accepted = {"runId": turn.run_id, "sessionKey": turn.session_key, "status": "accepted", "acceptedAt": accepted_at}
+    await acknowledge(call, turn, accepted)
+    if not call.is_answered:
+        call.answer(accepted)
+    with call.while_connected():
+        outcome = await turn.outcome()
+        if outcome.status not in ("answered", "silent"):
+            why = explanation(outcome)
+            raise Refusal(why, "UNAVAILABLE", payload={**_result(outcome), "summary": why})
+        carrier = await engine.turns.get(outcome.answered_by) if outcome.answered_by else None
+        text = carrier.outcome.text if carrier and carrier.outcome else outcome.text
+        usage = {"input": outcome.input_tokens, "output": outcome.output_tokens}
+        meta = {"durationMs": max(outcome.ended_at - accepted_at, 0), "aborted": False, "agentMeta": {"usage": usage}}
+        result = {"payloads": [{"text": text, "mediaUrl": None}] if text else [], "meta": meta}
+        return {"runId": turn.run_id, "status": "ok", "summary": "completed", "result": result}
+    return None
+
+
+async def wait(call: Call, params: Wait) -> Json:
+    if turn := call.engine.turns.handle(params.run_id):
+        with call.while_connected(), trio.move_on_after(params.timeout_ms / 1000):
+            return _result(await turn.outcome())
+    elif (state := await call.engine.turns.get(params.run_id)) and state.outcome:
+        return _result(state.outcome)
+    return {"runId": params.run_id, "status": "timeout"}
+
+
+async def abort(call: Call, params: Abort) -> Json:
+    key, sender = full_key(call.engine, params.session_key, params.agent_id), call.operator.sender
+    turn = call.engine.turns.handle(params.run_id or "")
+    if turn and not sender.may_abort(turn.message.sender):
+        raise InvalidRequest("unauthorized: only its sender or an admin can stop this run")
+    stopped = await call.engine.abort(key, params.run_id or None, by=sender)
+    return {"ok": True, "aborted": bool(stopped), "runIds": stopped}
+
+
+async def abort_session(call: Call, params: SessionAbort) -> Json:
+    result = await abort(call, Abort(params.key, params.run_id, params.agent_id))
+    last = result["runIds"][-1] if result["aborted"] else None
+    return {**result, "abortedRunId": last, "status": "aborted" if last else "no-active-run"}
+
+
+async def history(call: Call, params: History) -> Json:
+    engine, key = call.engine, full_key(call.engine, params.session_key, params.agent_id)
+    messages, before = await _page(call, key, params)
+    row, viewer = await engine.sessions.get(key), RowViewer(engine)
+    pending = list(islice(engine.turns.pending(key), MAX_LISTED_TURNS))
+    running = next((state for state in pending if state.reply is not None), None)
+    asked = engine.approvals.pending() if APPROVALS in call.operator.scopes else []
+    info = viewer.details(key, row)
+    return present(
+        sessionKey=key,
+        sessionId=row and row.session_id,
+        messages=messages,
+        before=before,
+        hasMore=before is not None,
+        sessionInfo=info,
+        defaults=viewer.defaults(key),
+        thinkingLevel=info["thinkingLevel"],
+        verboseLevel=info.get("verboseLevel"),
+        inFlightRun=running and {"runId": running.run_id, "text": running.reply},
+        pendingTurns=pending,
+        approvals=[approval_view(each, engine) for each in asked if each.session_key == key],
+    )
+
+
+async def _page(call: Call, key: str, params: History) -> tuple[Raw, str | None]:
+    """Fewer messages than asked for if they are very large, so that the cursor still leads to all the others."""
+    before, skip, limit = params.before, params.offset, params.limit
+    while skip:
+        page = await call.engine.sessions.history(key, skip, before)
+        before, skip = page.before, max(skip - len(page.rows), 0)
+        if before is None:
+            return Raw(b"[]"), None
+    while True:
+        page = await call.engine.sessions.history(key, limit, before)
+        views = [
+            stored_message_view(row.entry_id, row.message, params.max_chars, params.include_images) for row in page.rows
+        ]
+        encoded = msgspec.json.encode(views)
+        if len(encoded) <= MAX_HISTORY_BYTES or limit == 1:
+            return Raw(encoded), page.before
+        limit = max(min(limit, len(views)) // 2, 1)
+
+
+async def inject(call: Call, params: Inject) -> Json:
+    key = full_key(call.engine, params.session_key, params.agent_id)
+    return {"ok": True, "messageId": await call.engine.sessions.inject(key, params.message)}
+
+
+async def get_turn(call: Call, params: Wait) -> Json:
+    return {"turn": await call.engine.turns.get(params.run_id)}
+
+
+async def list_turns(call: Call, params: ListTurns) -> Json:
+    """Replies are cut short here. `turns.get` has the whole of one."""
+    turns, limit = call.engine.turns, min(params.limit, MAX_LISTED_TURNS)
+    ended = [
+        structs.replace(state, outcome=structs.replace(state.outcome, text=state.outcome.text[:PREVIEW_CHARS]))
+        for state in await turns.ended(params.session_key, limit)
+        if state.outcome
+    ]
+    pending = [structs.replace(state, reply=None) for state in islice(turns.pending(params.session_key), limit + 1)]
+    return {
+        "ts": call.engine.clock(),
+        "pending": pending[:limit],
+        "hasMore": len(pending) > limit,
+        "ended": ended,
+        "lanes": call.engine.lanes(),
+    }
+
+
+METHODS: Final = (
+    Method("chat.send", WRITE, Send, send),
+    Method("chat.abort", WRITE, Abort, abort),
+    Method("chat.history", READ, History, history),
+    Method("chat.inject", ADMIN, Inject, inject),
+    Method("sessions.send", WRITE, SessionSend, send_to_session),
+    Method("sessions.abort", WRITE, SessionAbort, abort_session),
+    Method("agent", WRITE, AgentTurn, agent),
+    Method("agent.wait", WRITE, Wait, wait),
+    Method("turns.get", READ, Wait, get_turn),
+    Method("turns.list", READ, ListTurns, list_turns),
+)

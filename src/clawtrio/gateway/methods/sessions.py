@@ -1,0 +1,280 @@
+"""Listing, changing and branching sessions."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Annotated, Any, Final, Literal
+
+import trio
+from msgspec import Meta
+
+from clawtrio.engine.choices import LEVELS
+from clawtrio.engine.engine import Engine
+from clawtrio.errors import ClawtrioError, InvalidRequest
+from clawtrio.gateway import transcripts
+from clawtrio.gateway.hub import Call, Method
+from clawtrio.gateway.methods.chat import Message, send_to
+from clawtrio.gateway.methods.keys import full_key, key_by
+from clawtrio.gateway.protocol import ADMIN, READ, WRITE, Count, Json, Limit, Params, present
+from clawtrio.gateway.views import RowViewer
+from clawtrio.keys import agent_of
+from clawtrio.storage.rows import SessionRow
+
+MAX_LISTED_SESSIONS: Final = 1000
+MAX_PREVIEWS: Final = 100
+MAX_TREE_ENTRIES: Final = 5000
+_WRITERS_CHOICES: Final = frozenset(("label", "category", "pinned", "archived", "unread"))
+_CHOICES: Final = _WRITERS_CHOICES | {*LEVELS, "model", "fastMode", "displayName"}
+
+
+class Keyed(Params, frozen=True, kw_only=True):
+    key: str
+    agent_id: str | None = None
+
+    def full(self, engine: Engine) -> str:
+        return full_key(engine, self.key, self.agent_id)
+
+
+class ListSessions(Params, frozen=True):
+    limit: Limit = 100
+    offset: Count = 0
+    search: str | None = None
+    agent_id: str | None = None
+    active_minutes: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    include_derived_titles: bool = False
+    include_last_message: bool = False
+
+
+class Create(Message, frozen=True, kw_only=True):
+    key: str | None = None
+    label: str | None = None
+    model: str | None = None
+    parent_session_key: str | None = None
+
+
+class Resolve(Params, frozen=True):
+    key: str | None = None
+    session_id: str | None = None
+    label: str | None = None
+    agent_id: str | None = None
+
+
+class Preview(Params, frozen=True):
+    keys: Annotated[tuple[str, ...], Meta(max_length=MAX_PREVIEWS)]
+    limit: Limit = 12
+    max_chars: Limit = 240
+
+
+class Compact(Keyed, frozen=True, kw_only=True):
+    instructions: str | None = None
+
+
+class Branch(Keyed, frozen=True, kw_only=True):
+    entry_id: str
+    summary: str | None = None
+
+
+class Fork(Keyed, frozen=True, kw_only=True):
+    new_key: str | None = None
+    entry_id: str | None = None
+
+
+class ShowTree(Keyed, frozen=True, kw_only=True):
+    limit: Limit = 500
+
+
+class Append(Keyed, frozen=True, kw_only=True):
+    type: Literal["custom", "custom_message"]
+    custom_type: Annotated[str, Meta(min_length=1, max_length=256)]
+    data: Any = None
+    content: str | None = None
+    display: bool = True
+    details: Any = None
+
+
+async def subscribe(call: Call, params: Params) -> Json:
+    if call.operator in call.gateway.operators:
+        call.gateway.subscribers.add(call.operator)
+    return {"subscribed": True}
+
+
+async def unsubscribe(call: Call, params: Params) -> Json:
+    call.gateway.subscribers.discard(call.operator)
+    return {"subscribed": False}
+
+
+async def list_sessions(call: Call, params: ListSessions) -> Json:
+    engine, now = call.engine, call.engine.clock()
+    agent = engine.config.agent(params.agent_id or engine.config.default_agent)
+    page = await engine.sessions.page(
+        agent_id=agent.id if params.agent_id else None,
+        search=params.search or None,
+        updated_since=now - int(params.active_minutes * 60_000) if params.active_minutes else None,
+        offset=params.offset,
+        limit=min(params.limit, MAX_LISTED_SESSIONS),
+    )
+    viewer = RowViewer(engine)
+    views, read = [viewer.row(row) for row in page.rows], page.rows[:MAX_PREVIEWS]
+    if params.include_derived_titles:
+        titles = await trio.to_thread.run_sync(lambda: [_title(engine, row) for row in read])
+        for view, title in zip(views, titles, strict=False):
+            view |= present(derivedTitle=title)
+    if params.include_last_message:
+        for view in views[:MAX_PREVIEWS]:
+            if items := await _last_words(engine, view["key"], 4, transcripts.PREVIEW_CHARS):
+                view["lastMessagePreview"] = items[-1]["text"]
+    end = params.offset + len(views)
+    return {
+        "ts": now,
+        "path": str(agent.store_path),
+        "count": len(views),
+        "totalCount": page.total,
+        "hasMore": end < page.total,
+        **present(nextOffset=end if end < page.total else None),
+        "defaults": viewer.defaults(full_key(engine, None, agent.id)),
+        "sessions": views,
+    }
+
+
+def _title(engine: Engine, row: SessionRow) -> str | None:
+    return row.label or row.display_name or row.subject or transcripts.first_words(engine.config, row)
+
+
+async def _last_words(engine: Engine, key: str, limit: int, max_chars: int) -> list[Json]:
+    try:
+        rows = (await engine.sessions.history(key, limit)).rows
+    except ClawtrioError:  # One unreadable file must not hide the other sessions.
+        return []
+    items = ({"role": row.message.get("role"), "text": transcripts.preview(row.message, max_chars)} for row in rows)
+    return [item for item in items if item["text"] and item["role"] in ("user", "assistant")]
+
+
+async def preview(call: Call, params: Preview) -> Json:
+    previews = []
+    for key in params.keys:
+        items = await _last_words(call.engine, key, min(params.limit, 50), min(params.max_chars, 2000))
+        status = "ok" if items else "empty" if await call.engine.sessions.get(key) else "missing"
+        previews.append({"key": key, "status": status, "items": items})
+    return {"ts": call.engine.clock(), "previews": previews}
+
+
+async def describe(call: Call, params: Keyed) -> Json:
+    row = await call.engine.sessions.get(params.full(call.engine))
+    return {"session": row and RowViewer(call.engine).details(row.key, row)}
+
+
+async def resolve(call: Call, params: Resolve) -> Json:
+    engine = call.engine
+    if params.key:
+        return {"ok": True, "key": (await _existing(engine, full_key(engine, params.key, params.agent_id))).key}
+    if params.session_id:
+        return {"ok": True, "key": await key_by(engine, "sessionId", params.session_id)}
+    if params.label:
+        return {"ok": True, "key": await key_by(engine, "label", params.label)}
+    raise InvalidRequest("invalid sessions.resolve params: give a key, a sessionId or a label")
+
+
+async def _existing(engine: Engine, key: str) -> SessionRow:
+    if row := await engine.sessions.get(key):
+        return row
+    raise InvalidRequest(f"There is no session {key}.")
+
+
+def _changed(engine: Engine, row: SessionRow) -> Json:
+    store = engine.config.agent(agent_of(row.key, engine.config.default_agent)).store_path
+    details = RowViewer(engine).details(row.key, row)
+    resolved = {name: details[name] for name in ("modelProvider", "model") if name in details}
+    about = {"ok": True, "key": row.key, "sessionId": row.session_id, "path": str(store)}
+    return {**about, "entry": row.stored, "resolved": resolved}
+
+
+async def create(call: Call, params: Create) -> Json | None:
+    engine = call.engine
+    key = full_key(engine, params.key or f"dashboard:{uuid.uuid4()}", params.agent_id)
+    row = await engine.sessions.patch(key, present(label=params.label, model=params.model))
+    if params.parent_session_key:
+        row = await engine.sessions.annotate(key, {"parentSessionKey": engine.sessions.key(params.parent_session_key)})
+    if params.message or params.attachments:
+        return await send_to(call, key, params, {**_changed(engine, row), "runStarted": True})
+    return {**_changed(engine, row), "runStarted": False}
+
+
+async def patch(call: Call, params: Json) -> Json:
+    key, agent_id = params.get("key"), params.get("agentId")
+    if not isinstance(key, str) or not isinstance(agent_id, str | None):
+        raise InvalidRequest("invalid sessions.patch params: key and agentId are strings")
+    choices = {name: value for name, value in params.items() if name in _CHOICES}
+    if not _WRITERS_CHOICES.issuperset(choices):
+        call.operator.require(ADMIN)
+    return _changed(call.engine, await call.engine.sessions.patch(full_key(call.engine, key, agent_id), choices))
+
+
+async def reset(call: Call, params: Keyed) -> Json:
+    return _changed(call.engine, await call.engine.sessions.reset(params.full(call.engine)))
+
+
+async def delete(call: Call, params: Keyed) -> Json:
+    key = params.full(call.engine)
+    archives = await call.engine.sessions.delete(key)
+    return {"ok": True, "key": key, "deleted": archives is not None, "archived": list(map(str, archives or ()))}
+
+
+async def compact(call: Call, params: Compact) -> Json:
+    key = params.full(call.engine)
+    done = await call.engine.sessions.compact(key, params.instructions)
+    if done is None:
+        return {"ok": True, "key": key, "compacted": False, "reason": "There is nothing to compact."}
+    sizes = {"tokensBefore": done.tokens_before, "tokensAfter": done.tokens_after}
+    result = {"summary": done.summary, "firstKeptEntryId": done.first_kept_entry_id, **sizes}
+    return {"ok": True, "key": key, "compacted": True, "result": result}
+
+
+async def branch(call: Call, params: Branch) -> Json:
+    key = params.full(call.engine)
+    await call.engine.sessions.branch(key, params.entry_id, summary=params.summary)
+    return {"ok": True, "key": key}
+
+
+async def fork(call: Call, params: Fork) -> Json:
+    engine, key = call.engine, params.full(call.engine)
+    agent_id = agent_of(key, engine.config.default_agent)
+    new_key = full_key(engine, params.new_key or f"fork:{uuid.uuid4().hex[:8]}", agent_id)
+    return _changed(engine, await engine.sessions.fork(key, new_key, params.entry_id))
+
+
+async def tree(call: Call, params: ShowTree) -> Json:
+    row = await _existing(call.engine, params.full(call.engine))
+    limit = min(params.limit, MAX_TREE_ENTRIES)
+    return {"key": row.key, **await trio.to_thread.run_sync(transcripts.branch_tree, call.engine.config, row, limit)}
+
+
+async def append(call: Call, params: Append) -> Json:
+    sessions, key = call.engine.sessions, params.full(call.engine)
+    if params.type == "custom":
+        entry_id = await sessions.add_custom(key, params.custom_type, params.data)
+    elif params.content:
+        entry_id = await sessions.add_custom_message(
+            key, params.custom_type, params.content, display=params.display, details=params.details
+        )
+    else:
+        raise InvalidRequest("invalid sessions.append params: a custom_message needs content")
+    return {"ok": True, "key": key, "entryId": entry_id}
+
+
+METHODS: Final = (
+    Method("sessions.subscribe", READ, Params, subscribe),
+    Method("sessions.unsubscribe", READ, Params, unsubscribe),
+    Method("sessions.list", READ, ListSessions, list_sessions),
+    Method("sessions.preview", READ, Preview, preview),
+    Method("sessions.describe", READ, Keyed, describe),
+    Method("sessions.resolve", READ, Resolve, resolve),
+    Method("sessions.tree", READ, ShowTree, tree),
+    Method("sessions.create", WRITE, Create, create),
+    Method("sessions.patch", WRITE, Json, patch),
+    Method("sessions.reset", ADMIN, Keyed, reset),
+    Method("sessions.delete", ADMIN, Keyed, delete),
+    Method("sessions.compact", ADMIN, Compact, compact),
+    Method("sessions.branch", ADMIN, Branch, branch),
+    Method("sessions.fork", ADMIN, Fork, fork),
+    Method("sessions.append", ADMIN, Append, append),
+)

@@ -1,0 +1,89 @@
+"""Puts a gateway together around an engine, and takes it apart again."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from importlib import import_module
+from typing import Any, Final
+
+import trio
+
+from clawtrio.config.resolved import Config
+from clawtrio.engine.opening import open_engine
+from clawtrio.gateway import pages
+from clawtrio.gateway.access import Access, is_loopback
+from clawtrio.gateway.devices import Devices
+from clawtrio.gateway.hub import Gateway
+from clawtrio.gateway.listener import Listener, bound_sockets, tls_context
+from clawtrio.gateway.methods import approvals, chat, sessions, system
+from clawtrio.gateway.monitoring import Monitor
+from clawtrio.gateway.protocol import PAIRING, TICK_S
+from clawtrio.gateway.relay import Relay
+from clawtrio.gateway.secret import ensure_secret
+from clawtrio.nursery import open_plain_nursery
+from clawtrio.storage.local.threads import on_disk
+
+SERVICES: Final[Mapping[str, Callable[[Config], bool]]] = {
+    "clawtrio.gateway.completions": lambda config: config.gateway.http.endpoints.chat_completions.enabled,
+}
+"""Modules that are imported only if the config asks for them.
+
+Each has an async context manager `open_service(gateway)`. It is entered before any turn runs or any client is served,
+to add methods, routes, events, tools and channels, and is left before the engine closes.
+"""
+
+GOODBYE_S: Final = 0.5
+
+
+@asynccontextmanager
+async def open_gateway(config: Config, **engine_options: Any) -> AsyncIterator[Gateway]:
+    """Serve for the length of an `async with` block. `engine_options` are those of `open_engine`.
+
+    Whatever can keep the gateway from starting is raised before a turn from an earlier run resumes.
+    """
+    tls = await trio.to_thread.run_sync(tls_context, config) if config.gateway.tls.enabled else None
+    async with AsyncExitStack() as stack:
+        sockets = stack.enter_context(bound_sockets(config))
+        engine = await stack.enter_async_context(open_engine(config=config, paused=True, **engine_options))
+        secret = await on_disk(ensure_secret, config)
+        devices = Devices(engine, secret.value)
+        await devices.load()
+        engine.check_rights("device", devices.rights_now)
+
+        loopback_only = all(is_loopback(each.getsockname()[0]) for each in sockets)
+        access = Access(config.gateway, secret, loopback_only=loopback_only)
+        url = f"{'https' if tls else 'http'}://127.0.0.1:{sockets[0].getsockname()[1]}/"
+        gateway = Gateway(engine, access, devices, await stack.enter_async_context(open_plain_nursery()), url)
+        relay, monitor = Relay(gateway), Monitor(gateway)
+        stack.enter_context(engine.listen(relay.forward))
+        stack.enter_context(engine.listen(monitor.count))
+        gateway.add_methods(*chat.METHODS, *sessions.METHODS, *approvals.METHODS, *system.METHODS)
+        gateway.add_events("device.pair.requested", "device.pair.resolved", scope=PAIRING)
+        gateway.add_routes(*monitor.routes, *(pages.ROUTES if config.gateway.control_ui.enabled else ()))
+        for module, is_configured in SERVICES.items():
+            if is_configured(config):
+                await stack.enter_async_context(import_module(module).open_service(gateway))
+
+        engine.start()
+        serving = await stack.enter_async_context(open_plain_nursery())
+        serving.start_soon(Listener(gateway, tls).serve, sockets)
+        serving.start_soon(relay.tell_subscribers)
+        serving.start_soon(_tick, gateway)
+        yield gateway
+        await _say_goodbye(gateway)
+
+
+async def _tick(gateway: Gateway) -> None:
+    while True:
+        await trio.sleep(TICK_S)
+        gateway.broadcast("tick", {"ts": gateway.engine.clock()})
+
+
+async def _say_goodbye(gateway: Gateway) -> None:
+    gateway.broadcast("shutdown", {"reason": "gateway stopping"})
+    for operator in gateway.operators:
+        operator.wire.close(1012, "gateway stopping")
+    with trio.move_on_after(GOODBYE_S):
+        while gateway.operators:  # noqa: ASYNC110 (once, and briefly)
+            await trio.sleep(0.002)

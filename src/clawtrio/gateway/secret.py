@@ -1,0 +1,57 @@
+"""The secret that operators share with the gateway."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from clawtrio.config.resolved import Config
+from clawtrio.errors import ConfigError
+from clawtrio.storage.local import disk
+
+
+class SharedSecret(Struct, frozen=True):
+    mode: Literal["token", "password", "none"]
+    value: str = ""
+    path: Path | None = None
+    """Where it is kept, if the gateway made it up."""
+
+    def __repr__(self) -> str:
+        return f"<SharedSecret {self.mode}>"
+
+
+def find_secret(config: Config) -> SharedSecret:
+    """From the config, the environment or the token file. The value is empty if the file is still to be made."""
+    auth = config.gateway.auth
+    if auth.mode == "trusted-proxy":
+        raise ConfigError(f"{config.path}: gateway.auth.mode trusted-proxy is not served. Use token or password.")
+    if auth.mode == "none":
+        return SharedSecret("none")
+    token = auth.token or config.environ.get("OPENCLAW_GATEWAY_TOKEN", "").strip()
+    password = auth.password or config.environ.get("OPENCLAW_GATEWAY_PASSWORD", "")
+    if auth.mode == "password" or (auth.mode is None and password and not token):
+        if not password:
+            raise ConfigError(f"{config.path}: gateway.auth.mode is password, but gateway.auth.password is not set.")
+        return SharedSecret("password", password)
+    if token:
+        return SharedSecret("token", token)
+    path = config.own_dir / "token"
+    return SharedSecret("token", path.read_text("utf-8-sig", "replace").strip() if path.exists() else "", path)
+
+
+def ensure_secret(config: Config) -> SharedSecret:
+    """`find_secret`, making up a token if there is none. The caller holds the state directory's lock."""
+    secret = find_secret(config)
+    if secret.path is None:
+        return secret
+    if secret.value:
+        if secret.path.stat().st_mode & 0o077 and os.access(secret.path, os.W_OK):
+            secret.path.chmod(0o600)
+        return secret
+    token = secrets.token_hex(24)
+    disk.put_in_place(disk.write_draft(secret.path, [f"{token}\n".encode()]), secret.path)
+    return SharedSecret("token", token, secret.path)

@@ -1,0 +1,125 @@
+"""The stream under a WebSocket, with a bounded buffer for all that goes out.
+
+trio-websocket does the handshake and reads. Our own frames are put straight into the buffer: that never waits, so a
+slow client holds nobody up, and the frames of one moment leave in one system call.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import deque
+from contextlib import suppress
+from typing import Final
+
+import trio
+
+from clawtrio.gateway.front import SEND_TIMEOUT_S
+
+MAX_BUFFERED_BYTES: Final = 50 * 2**20
+MAX_HANDSHAKE_BYTES: Final = 64 * 1024
+CLOSE_TIMEOUT_S: Final = 1
+_BATCH_BYTES: Final = 256 * 1024
+_TEXT, _CLOSE = 0x81, 0x88
+
+
+class Wire(trio.abc.Stream):
+    def __init__(self, stream: trio.abc.Stream, already_read: bytes) -> None:
+        self.is_closing = False
+        self.was_too_slow = False
+        self._stream, self._already_read = stream, already_read
+        self._allowance: int | None = MAX_HANDSHAKE_BYTES
+        self._pieces: deque[bytes | memoryview] = deque()
+        self._buffered = 0
+        self._idle = trio.lowlevel.ParkingLot()
+        self._flushing = trio.CancelScope()
+
+    def trust(self) -> None:
+        """Lift the limit on what a stranger may send."""
+        self._allowance = None
+
+    def send_text(self, body: bytes, tail: bytes = b"") -> None:
+        self._put(_frame_head(_TEXT, len(body) + len(tail)), body, tail)
+
+    def close(self, code: int | None = None, reason: str = "") -> None:
+        """Send what is buffered, for a short while, and then let `flush` return."""
+        if code is not None:
+            body = struct.pack("!H", code) + reason.encode("ascii", "replace")[:123]
+            self._put(_frame_head(_CLOSE, len(body)), body)
+        if not self.is_closing:
+            self.is_closing = True
+            self._flushing.deadline = trio.current_time() + CLOSE_TIMEOUT_S
+            self._idle.unpark()
+
+    async def flush(self) -> None:
+        """Send for as long as the connection lasts."""
+        with self._flushing, suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+            while self._pieces or not self.is_closing:
+                if not self._pieces:
+                    await self._idle.park()
+                    continue
+                with trio.move_on_after(SEND_TIMEOUT_S) as sending:
+                    await self._stream.send_all(self._take_batch())
+                if sending.cancelled_caught:
+                    self._give_up()
+        self.is_closing = True
+        self._pieces.clear()
+
+    def _put(self, *pieces: bytes) -> None:
+        if self.is_closing:
+            return
+        if self._buffered > MAX_BUFFERED_BYTES:
+            self._give_up()
+            return
+        if not self._pieces:
+            self._idle.unpark()
+        self._pieces += pieces
+        self._buffered += sum(map(len, pieces))
+
+    def _take_batch(self) -> bytes:
+        batch, room = [], _BATCH_BYTES
+        while self._pieces and room:
+            piece = self._pieces.popleft()
+            if len(piece) > room:
+                self._pieces.appendleft(memoryview(piece)[room:])
+                piece = piece[:room]
+            batch.append(piece)
+            room -= len(piece)
+        self._buffered -= _BATCH_BYTES - room
+        return b"".join(batch)
+
+    def _give_up(self) -> None:
+        self.is_closing = self.was_too_slow = True
+        self._pieces.clear()
+        self._flushing.cancel()
+
+    # What trio-websocket uses
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
+        if self._already_read:
+            data, self._already_read = self._already_read, b""
+            return data
+        fresh = await self._stream.receive_some(max_bytes)
+        if self._allowance is not None:
+            self._allowance -= len(fresh)
+            if self._allowance < 0:
+                self.close(1009, "too much data before connect")
+                raise trio.BrokenResourceError
+        return fresh
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        self._put(bytes(data))
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+    async def aclose(self) -> None:
+        self.close()
+        await trio.lowlevel.checkpoint()
+
+
+def _frame_head(first_byte: int, length: int) -> bytes:
+    if length < 126:
+        return bytes((first_byte, length))
+    if length < 2**16:
+        return struct.pack("!BBH", first_byte, 126, length)
+    return struct.pack("!BBQ", first_byte, 127, length)
