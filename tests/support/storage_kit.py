@@ -4,10 +4,10 @@ import json
 
 from clawtrio.config.load import load_config
 from clawtrio.envelope import Inbound, Outcome
+from clawtrio.messages import UserMessage, text_of
 from clawtrio.storage.local.storage import open_local_storage
 from clawtrio.transcript.entries import MessageEntry
 from clawtrio.transcript.file import new_entry_id
-from clawtrio.transcript.messages import UserMessage, text_of
 
 MAIN = "agent:main:main"
 OTHER = "agent:main:other"

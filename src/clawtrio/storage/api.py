@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from clawtrio.envelope import Inbound, Outcome, Outgoing
 from clawtrio.storage.rows import RowChanges, RowPage, SessionRow
@@ -16,6 +16,9 @@ from clawtrio.transcript.branch import Branch
 from clawtrio.transcript.entries import Entry
 from clawtrio.transcript.history import HistoryPage
 from clawtrio.transcript.texts import BranchPoint
+
+if TYPE_CHECKING:
+    from clawtrio.transcript.usage import UsageTotals
 
 
 class Claim(Protocol):
@@ -28,6 +31,10 @@ class Claim(Protocol):
     @property
     def branch(self) -> Branch:
         """With the entries that are not committed yet."""
+
+    @property
+    def size_bytes(self) -> int:
+        """Of the whole stored transcript."""
 
     @property
     def unsaved(self) -> Sequence[Entry]:
@@ -128,6 +135,9 @@ class Storage(Protocol):
 
     async def tree(self, row: SessionRow, limit: int) -> list[BranchPoint]:
         """The latest places where a transcript branches."""
+
+    async def usage(self, row: SessionRow) -> UsageTotals:
+        """The tokens and cost of every model call in a session's transcript."""
 
     def watch_rows(self, on_change: Callable[[str, Literal["patch", "delete"]], None]) -> None:
         """Have `on_change` called with the key of each row that is edited from outside."""

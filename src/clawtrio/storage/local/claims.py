@@ -19,6 +19,7 @@ from clawtrio.storage.local.cache import SizedCache
 from clawtrio.storage.local.paths import locate, transcript_name
 from clawtrio.storage.local.sessions import Sessions
 from clawtrio.storage.local.table import Touched
+from clawtrio.storage.local.threads import on_disk
 from clawtrio.storage.local.transcript_file import TranscriptFile, reading
 from clawtrio.storage.rows import RowChanges, SessionRow, changed, read_row
 from clawtrio.transcript.branch import Branch, read_branch
@@ -119,7 +120,7 @@ class LocalClaim:
     async def _open(self) -> None:
         file = self._claims.idle.take(self._name)
         if file is None or trio.current_time() - file.verified_at > _VERIFIED_FOR_S:
-            file = await disk.run(self._verify_or_read, file)
+            file = await on_disk(self._verify_or_read, file)
         file.verified_at = float("-inf")
         self._file = file
         self._follow(self.row)
@@ -145,6 +146,10 @@ class LocalClaim:
     @property
     def branch(self) -> Branch:
         return self._file.branch
+
+    @property
+    def size_bytes(self) -> int:
+        return self._file.size_bytes
 
     @property
     def unsaved(self) -> Sequence[Entry]:
@@ -184,7 +189,7 @@ class LocalClaim:
                 return marker + encode_entries(entries)
 
             if not self._is_deleted:
-                await disk.run(self._file.append, self._header, lines)
+                await on_disk(self._file.append, self._header, lines)
             del self._unsaved[: len(entries)]
             self._is_moved = self._is_moved and self.branch.cursor != entries[-1].id
 
@@ -237,7 +242,7 @@ class LocalClaim:
             self._unsaved.clear()
             self._is_moved = False
             try:
-                return row, [] if is_shared else await disk.run(_archive, path, reason, self._clock())
+                return row, [] if is_shared else await on_disk(_archive, path, reason, self._clock())
             except StorageError as error:
                 log.warning("%s is no longer in use, but keeps its name. %s", path, error)
                 return row, []
@@ -248,7 +253,7 @@ class LocalClaim:
                 return read_branch(source, entry_id)
 
         await self.commit()
-        return await disk.run(read)
+        return await on_disk(read)
 
     def move_to(self, branch: Branch) -> None:
         self._file.branch, self._is_moved = branch, True
@@ -264,7 +269,7 @@ class LocalClaim:
             self._file.append(lambda: self._header(path), lambda _: lines)
             self._file.read()
 
-        await disk.run(copy)
+        await on_disk(copy)
 
 
 def _archive(path: Path, reason: str, now: int) -> list[Path]:

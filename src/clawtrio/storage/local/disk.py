@@ -5,19 +5,17 @@ Call them as `disk.write(...)`: with all of them behind one module, a fault can 
 
 from __future__ import annotations
 
+import fcntl
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Final, TypeVar
-
-import trio
+from typing import Final
 
 from clawtrio.clock import iso_time
 from clawtrio.errors import StorageError
-
-T = TypeVar("T")
 
 # A file system may make one file's sync wait for another's data, so a big file never has much of it outstanding.
 _MAX_UNSYNCED_BYTES: Final = 512 * 1024
@@ -37,8 +35,13 @@ def truncate(fd: int, size: int) -> None:
     os.ftruncate(fd, size)
 
 
-def sync(fd: int) -> None:
-    getattr(os, "fdatasync", os.fsync)(fd)
+def sync(fd: int, with_times: bool = False) -> None:
+    if sys.platform == "darwin":
+        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # Its fsync stops at the drive's cache.
+    elif with_times:
+        os.fsync(fd)
+    else:
+        os.fdatasync(fd)
 
 
 def sync_folder(path: Path) -> None:
@@ -94,7 +97,10 @@ def write_draft(path: Path, pieces: Iterable[bytes]) -> Path:
                     unsynced = 0
                 write(fd, piece)
                 unsynced += len(piece)
-            sync(fd)
+            # File times move in steps of some milliseconds. Set back, ours differs from that of any later edit.
+            written = os.fstat(fd)
+            os.utime(fd, ns=(written.st_atime_ns, written.st_mtime_ns - 20_000_000))
+            sync(fd, True)
     except Exception:
         with suppress(OSError):
             remove(draft)
@@ -123,14 +129,6 @@ def archive(path: Path, reason: str, now: int) -> Path:
 def back_up(path: Path, target: Path) -> None:
     with path.open("rb") as file:
         put_in_place(write_draft(target, iter(lambda: file.read(_MAX_UNSYNCED_BYTES), b"")), target)
-
-
-async def run(work: Callable[..., T], *args: object) -> T:
-    """Do blocking work in a thread. Once begun it is not cancelled, and the disk's faults are `StorageError`."""
-    try:
-        return await trio.to_thread.run_sync(work, *args)
-    except (OSError, sqlite3.Error) as error:
-        raise refusal(error) from error
 
 
 def refusal(error: OSError | sqlite3.Error) -> StorageError:

@@ -27,6 +27,10 @@ FROM json_each(CAST(? AS TEXT))
 """
 
 
+class Unreadable(Exception):
+    """The file is not a session store. The message says why."""
+
+
 class Edit(msgspec.Struct):
     """How a file differs from the journal."""
 
@@ -43,17 +47,17 @@ class Edit(msgspec.Struct):
 
 
 def split(db: sqlite3.Connection, data: bytes) -> Iterator[tuple[str, Any]]:
-    """The members of a store. Raises `ValueError` if it is not a JSON object."""
+    """The members of a store. Raises `Unreadable` if it is not a JSON object."""
     data = data.removeprefix(codecs.BOM_UTF8)
     if not re.match(rb"\s*\{", data):
-        raise ValueError("it is not a JSON object")
+        raise Unreadable("it is not a JSON object")
     try:
         for name, value in db.execute(_SPLIT, (data,)):
             yield name.decode(errors="replace"), decode_json(value)
     except (sqlite3.OperationalError, msgspec.DecodeError) as error:
         if isinstance(error, sqlite3.Error) and error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
             raise
-        raise ValueError(_fault_in(data) or str(error)) from error
+        raise Unreadable(_fault_in(data) or str(error)) from error
 
 
 def _fault_in(data: bytes) -> str | None:
@@ -80,17 +84,18 @@ def salvage(data: bytes) -> Iterator[tuple[str, Any]]:
 
 def compare(db: sqlite3.Connection, table: Table, members: Iterable[tuple[str, Any]], *, while_stopped: bool) -> Edit:
     edit = Edit(table.stamp(db))
-    is_first = not db.execute("SELECT 1 FROM sessions WHERE +store = ?", (table.store,)).fetchone()
     rendered = _by_key(table, members)
     edit.size = len(rendered)
     query = "SELECT updated_at, trail, member FROM sessions WHERE key = ? AND store = ?"
     for key, (time, member) in rendered.items():
-        ours = None if is_first else db.execute(query, (key, table.store)).fetchone()
+        ours = db.execute(query, (key, table.store)).fetchone()
         if ours is None or ours[2] != member:
             edit.differing.append((key, member))
-        # A time that the editor set tells nothing, unless we were not running to get ahead of it.
-        if ours is not None and (time <= ours[0] or while_stopped):
-            shown = min(time, msgspec.json.decode(ours[1], type=Trail).changed)
+        if ours is not None:
+            trail = msgspec.json.decode(ours[1], type=Trail)
+            # A later time than ours was set by the editor. That tells nothing, unless we could not get ahead of it.
+            is_latest = time == ours[0] or (time > ours[0] and while_stopped)
+            shown = trail.changed if is_latest else time if trail.first <= time <= trail.changed else 0
             if shown > edit.seen:
                 edit.seen, edit.witness = shown, key
     held = db.execute("SELECT key FROM sessions WHERE +store = ?", (table.store,))
@@ -102,7 +107,7 @@ def _by_key(table: Table, members: Iterable[tuple[str, Any]]) -> dict[str, tuple
     try:
         by_name = {name: (updated_at(value), render(name, value)) for name, value in members}
     except InvalidRequest as error:
-        raise ValueError(str(error)) from error
+        raise Unreadable(str(error)) from error
     by_key: dict[str, tuple[int, bytes]] = {}
     for name, found in by_name.items():
         key = stored_key(name, table.agent) or name
@@ -122,12 +127,12 @@ def take_rows(db: sqlite3.Connection, table: Table, rows: Sequence[tuple[str, by
         edited = value = parse(member)
         old = table.get(db, key)
         trail = old.trail if old else Trail()
-        if old is None and table.deleted_after(db, key, max(seen, updated_at(edited))) and updated_at(edited):
+        if (time := updated_at(edited)) and table.deleted_after(db, key, max(seen, time)):
             merged.overruled.append(key)
             continue
         if isinstance(edited, dict):
             if old and old.is_row:
-                value = merge_row(old.value, trail, edited)
+                value = merge_row(old.value, trail, edited, seen)
             if not is_session_id(value.get("sessionId")):
                 stamp = table.next_stamp(db, now)
                 named = value | {"sessionId": str(uuid.uuid4()), "updatedAt": max(stamp, updated_at(value) + 1)}

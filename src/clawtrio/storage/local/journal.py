@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import logging
 import sqlite3
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Final, Generic, TypeVar
 
 import trio
 
 from clawtrio.clock import Clock
+from clawtrio.errors import StorageError
 from clawtrio.storage.local import disk, schema
+from clawtrio.storage.local.threads import on_disk
 
 log = logging.getLogger("clawtrio.storage")
 
@@ -44,40 +46,29 @@ class _Reader:
 class Journal:
     """Whoever finds the writer idle runs a transaction for all who wait, so a lone write costs one thread hop."""
 
-    _db: sqlite3.Connection
-
-    def __init__(self, path: Path, clock: Clock, refill: Work[None]) -> None:
-        """`refill` brings back what it can into the empty journal that takes the place of a damaged one."""
-        self._path, self._clock, self._refill = path, clock, refill
+    def __init__(self, path: Path, clock: Clock, load: Work[None]) -> None:
+        """`load` begins the first transaction, and again that of a journal which takes the place of a damaged one."""
+        self._path, self._clock, self._load = path, clock, load
+        self._db: sqlite3.Connection | None = None
+        self._inode = 0
         self._waiting: list[_Job[Any]] = []
         self._busy = False
         self._commits = 0
         self._foreground, self._background = _Reader(), _Reader()
-        self._needs_refill = False
+        self._is_loaded = self._is_closed = False
         self.generation = 0
         """Goes up when the journal is replaced."""
-
-    def open(self) -> None:
-        try:
-            self._db = schema.connect(self._path)
-        except sqlite3.Error as error:
-            if not schema.is_damage(error):
-                raise
-            self._start_over(error)
 
     async def close(self) -> None:
         with trio.CancelScope(shield=True):
             async with self._foreground.turn, self._background.turn:
                 while self._busy:
-                    await self._waiting_room()
-                await disk.run(self._close)
-
-    async def _waiting_room(self) -> None:
-        with suppress(Exception):
-            await self.write(lambda db: None)
+                    with suppress(StorageError):
+                        await self.write(lambda db: None)
+                self._is_closed = True
+                await on_disk(self._close)
 
     def _close(self) -> None:
-        self.generation = -1
         for db in (self._foreground.db, self._background.db, self._db):
             if db is not None:
                 db.close()
@@ -131,40 +122,38 @@ class Journal:
     def _transact_mending(self, group: list[_Job[Any]]) -> None:
         try:
             self._transact(group)
-        except sqlite3.Error as error:
+        except Exception as error:
             if not schema.is_damage(error):
                 raise
-            self._db.close()
-            self._start_over(error)
+            self._set_aside(error)
             self._transact(group)
 
     def _transact(self, group: list[_Job[Any]]) -> None:
-        db = self._db
-        db.execute("BEGIN IMMEDIATE")
-        try:
-            if self._needs_refill:
-                self._refill(db)
+        if self._db is None:
+            self._db, self._inode = self._connect(), self._path.stat().st_ino
+        with _transaction(self._db, "BEGIN IMMEDIATE") as db:
+            self._require_file()
+            if not self._is_loaded:
+                self._load(db)
             for job in group:
                 job.result = job.work(db)
             disk.commit(db)
-        finally:
-            if db.in_transaction:
-                db.execute("ROLLBACK")
-        self._needs_refill = False
+        self._is_loaded = True
 
-    def _start_over(self, damage: Exception) -> None:
+    def _connect(self) -> sqlite3.Connection:
+        if self._is_closed:
+            raise OSError("the storage is closed")
+        return schema.connect(self._path)
+
+    def _set_aside(self, damage: Exception) -> None:
         kept = disk.archive_name(self._path, "damaged", self._clock())
         for suffix in ("-wal", "-shm", ""):
             with suppress(FileNotFoundError):
                 disk.rename(Path(f"{self._path}{suffix}"), Path(f"{kept}{suffix}"))
-        log.error(
-            "The journal is damaged (%s), and was moved to %s. Sessions are read again from sessions.json; "
-            "messages and replies that were still pending are lost.",
-            damage,
-            kept,
-        )
-        self._db = schema.connect(self._path)
-        self._needs_refill = True
+        log.error("The journal is damaged (%s). What is left of it is now %s.", damage, kept)
+        if self._db is not None:
+            self._db.close()
+        self._db, self._is_loaded = None, False
         self.generation += 1
 
     async def read(self, work: Work[T], *, slow: bool = False) -> T:
@@ -172,28 +161,31 @@ class Journal:
         reader = self._background if slow else self._foreground
         async with reader.turn:
             try:
-                return await disk.run(self._read, reader, work)
+                return await on_disk(self._read, reader, work)
             except Exception as error:
-                if not schema.is_damage(error.__cause__ or error):
+                if self._is_loaded and not schema.is_damage(error.__cause__ or error):
                     raise
         return await self.write(work)  # The writer meets the same damage, and mends it.
 
+    def _require_file(self) -> None:
+        """Writes to a journal that has been deleted would succeed, and be lost. This makes that count as damage."""
+        with suppress(FileNotFoundError):
+            if self._path.stat().st_ino == self._inode:
+                return
+        raise schema.JournalGone("its file was deleted or replaced")
+
     def _read(self, reader: _Reader, work: Work[T]) -> T:
-        db = self._connection(reader)
-        db.execute("BEGIN")
-        try:
+        with _transaction(self._connection(reader), "BEGIN") as db:
             return work(db)
-        finally:
-            if db.in_transaction:
-                db.execute("ROLLBACK")
 
     def _connection(self, reader: _Reader) -> sqlite3.Connection:
-        if self.generation < 0:
-            raise OSError("the storage is closed")
+        if not self._is_loaded:
+            raise OSError("the journal is being replaced")
+        self._require_file()
         if reader.db is None or reader.generation != self.generation:
             if reader.db is not None:
                 reader.db.close()
-            reader.db, reader.generation = schema.connect(self._path), self.generation
+            reader.db, reader.generation = self._connect(), self.generation
         return reader.db
 
     async def checkpoint(self) -> None:
@@ -201,4 +193,14 @@ class Journal:
         if self._commits >= _COMMITS_PER_CHECKPOINT:
             self._commits = 0
             async with self._background.turn:
-                await disk.run(lambda: self._connection(self._background).execute("PRAGMA wal_checkpoint").fetchall())
+                await on_disk(lambda: self._connection(self._background).execute("PRAGMA wal_checkpoint").fetchall())
+
+
+@contextmanager
+def _transaction(db: sqlite3.Connection, begin: str) -> Iterator[sqlite3.Connection]:
+    db.execute(begin)
+    try:
+        yield db
+    finally:
+        if db.in_transaction:
+            db.execute("ROLLBACK")

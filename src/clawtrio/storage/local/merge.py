@@ -24,11 +24,15 @@ _BOOKKEEPING: Final = frozenset(
 
 
 class Trail(msgspec.Struct, array_like=True, frozen=True):
-    """What we have done to a row. The default is that of a row that came from outside."""
+    """What we have done to a row. The default is that of a row that we have not touched."""
 
     born: int = 0
     """A copy of the file holds this row if it shows a change of ours from this time or later."""
+    origin: int = -1
+    """The `updatedAt` that it came from outside with: 0 if it had none, and -1 if it is our own."""
+    first: int = 0
     changed: int = 0
+    """When we first and last wrote to it."""
     fields: dict[str, list[int]] = {}
     """For each field that we changed: when we last did, and then digests of its values before, the latest first."""
 
@@ -40,7 +44,8 @@ class Trail(msgspec.Struct, array_like=True, frozen=True):
                 if name not in _BOOKKEEPING or name == "sessionId":
                     earlier = list(dict.fromkeys([_digest(old.get(name)), *fields.get(name, ())[1:]]))
                 fields[name] = [max(stamp, updated_at(new)), *earlier[:_VALUES_REMEMBERED]]
-        return Trail(self.born, stamp, fields)
+        origin = updated_at(old) if old and not self.first else self.origin
+        return Trail(self.born, origin, self.first or stamp, stamp, fields)
 
     def once_held(self, name: str, value: Any) -> bool:
         return _digest(value) in self.fields.get(name, ())[1:]
@@ -56,17 +61,20 @@ def updated_at(row: Any) -> int:
     return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
 
 
-def merge_row(ours: dict[str, Any], trail: Trail, edit: dict[str, Any]) -> dict[str, Any]:
-    """The edited row, with those changes of ours that its editor has not seen."""
+def merge_row(ours: dict[str, Any], trail: Trail, edit: dict[str, Any], file_seen: int) -> dict[str, Any]:
+    """The edited row, with those changes of ours that its editor has not seen.
+
+    `file_seen` is how far the whole file shows that the editor has seen.
+    """
     seen, latest = updated_at(edit), updated_at(ours)
-    if edit.get("sessionId", ours["sessionId"]) != ours["sessionId"]:
-        if trail.once_held("sessionId", edit["sessionId"]):
-            if seen > latest:  # A program that sets `updatedAt` has worked on a copy from before a reset.
-                seen = 0
-        elif not seen or seen > latest:
-            return edit  # Somebody has put another session here.
-        elif seen < trail.born:
-            return ours  # The edit is of a row that has since been deleted, and its key used again.
+    if file_seen >= trail.changed and seen <= latest:
+        return edit
+    if "sessionId" in edit:
+        is_retired = edit["sessionId"] != ours["sessionId"] and trail.once_held("sessionId", edit["sessionId"])
+        if is_retired and seen > latest:
+            seen = 0  # A program that sets `updatedAt` has worked on a copy from before a reset.
+        elif seen > latest or (seen < trail.first and seen != trail.origin):
+            return edit  # The row never had that time, so it is not from an old copy.
     merged = dict(edit)
     for name, (changed_at, *_) in trail.fields.items():
         if changed_at > seen and (name in _BOOKKEEPING or trail.once_held(name, edit.get(name))):
@@ -74,6 +82,6 @@ def merge_row(ours: dict[str, Any], trail: Trail, edit: dict[str, Any]) -> dict[
                 merged[name] = ours[name]
             else:
                 merged.pop(name, None)
-    if trail.changed and updated_at(edit) < latest:
+    if updated_at(edit) < latest:
         merged["updatedAt"] = latest
     return merged

@@ -43,6 +43,15 @@ def store_places(config: Config) -> list[StorePlace]:
     return places
 
 
+def signature_of(path: Path) -> str | None:
+    """Changes when the file does, and not when it is renamed. None if there is no file."""
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None
+    return f"{found.st_ino}:{found.st_size}:{found.st_mtime_ns}"
+
+
 def new_transcript_name(key: str, session_id: str) -> str:
     thread = keys.thread_of(key)
     topic = "-topic-" + quote(thread, safe="!*'()") if thread else ""

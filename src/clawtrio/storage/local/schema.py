@@ -7,13 +7,15 @@ import sqlite3
 from pathlib import Path
 from typing import Final
 
+import msgspec
+
 from clawtrio.errors import StorageError
 from clawtrio.storage.local import disk
 
 JOURNAL_NAME: Final = "journal.sqlite"
 VERSION: Final = 1
 
-_TABLES: Final = """
+TABLES: Final = """
 CREATE TABLE inbox (seq INTEGER PRIMARY KEY, run_id TEXT NOT NULL UNIQUE, body BLOB NOT NULL);
 CREATE TABLE outcomes (
     seq INTEGER PRIMARY KEY, run_id TEXT NOT NULL UNIQUE, session_key TEXT NOT NULL, ended_at INTEGER NOT NULL,
@@ -49,9 +51,14 @@ END;
 """
 
 
+class JournalGone(OSError):
+    """The file that is open is no longer the one at the journal's path."""
+
+
 def connect(path: Path) -> sqlite3.Connection:
     """Open the journal, or make an empty one."""
     if not path.exists():
+        disk.make_folder(path.parent)
         os.close(disk.open_private(path, os.O_WRONLY))  # SQLite gives its other files the mode of this one.
     db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
     try:
@@ -62,7 +69,7 @@ def connect(path: Path) -> sqlite3.Connection:
             "PRAGMA wal_autocheckpoint = 4000; PRAGMA journal_size_limit = 20000000;"
         )
         if version == 0:
-            db.executescript(f"BEGIN; {_TABLES} PRAGMA user_version = {VERSION}; COMMIT;")
+            db.executescript(f"BEGIN; {TABLES} PRAGMA user_version = {VERSION}; COMMIT;")
             disk.sync_folder(path.parent)
     except BaseException:
         db.close()
@@ -80,4 +87,6 @@ def check_version(db: sqlite3.Connection, path: Path) -> int:
 
 
 def is_damage(error: BaseException) -> bool:
+    if isinstance(error, JournalGone | msgspec.DecodeError | UnicodeDecodeError):  # Nothing but JSON is ever stored.
+        return True
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)

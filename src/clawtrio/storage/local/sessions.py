@@ -14,6 +14,7 @@ from clawtrio.errors import InvalidRequest
 from clawtrio.storage.local.cache import SizedCache
 from clawtrio.storage.local.journal import Journal, Work
 from clawtrio.storage.local.paths import store_places
+from clawtrio.storage.local.records import JournalRecords
 from clawtrio.storage.local.schema import JOURNAL_NAME
 from clawtrio.storage.local.store_file import StoreFile
 from clawtrio.storage.local.table import Table, Touched, stored_key
@@ -29,7 +30,8 @@ class Sessions:
     def __init__(self, config: Config, clock: Clock) -> None:
         self.config, self.clock = config, clock
         self.files = [StoreFile(place, clock) for place in store_places(config)]
-        self.journal = Journal(config.own_dir / JOURNAL_NAME, clock, refill=self.load)
+        self.journal = Journal(config.own_dir / JOURNAL_NAME, clock, self._load)
+        self.records = JournalRecords(self.journal, config.own_dir / "records.spare.jsonl")
         self.followers: dict[str, Callable[[SessionRow | None], None]] = {}
         """For each claimed key, who is told of every change to its row."""
         self.watchers: list[Callable[[str, Literal["patch", "delete"]], None]] = []
@@ -37,7 +39,13 @@ class Sessions:
         self._cache: SizedCache[SessionRow | None] = SizedCache(_CACHE_BYTES)
         self._cached_generation = 0
 
-    def load(self, db: sqlite3.Connection) -> None:
+    def _load(self, db: sqlite3.Connection) -> None:
+        if not db.execute("SELECT 1 FROM stores").fetchone() and self.records.spare.exists():
+            self.records.restore(db)
+            log.error(
+                "The journal was lost. Sessions and records are back from their copies, "
+                "but not the messages and replies that were pending."
+            )
         for file in self.files:
             file.load(db)
 
@@ -47,7 +55,7 @@ class Sessions:
         return self.config.agent(keys.agent_of(key, self.config.default_agent))
 
     def table_for(self, key: str) -> Table | None:
-        return self._tables.get(keys.agent_of(key, self.config.default_agent)) if key.count(":") != 1 else None
+        return self._tables.get(keys.agent_of(key, self.config.default_agent))
 
     def table_of(self, agent: Agent) -> Table:
         return self._tables[agent.id]

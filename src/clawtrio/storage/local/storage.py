@@ -6,7 +6,7 @@ import os
 import sqlite3
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import trio
 
@@ -15,18 +15,23 @@ from clawtrio.config.resolved import Config
 from clawtrio.envelope import Inbound, Outcome, Outgoing
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.storage.api import Claim, Records, Storage
-from clawtrio.storage.local import disk, guard, turns
+from clawtrio.storage.local import guard, turns
 from clawtrio.storage.local.claims import Claims
 from clawtrio.storage.local.listing import RowQuery, read_page
+from clawtrio.storage.local.offline import transcript_path
 from clawtrio.storage.local.paths import locate
 from clawtrio.storage.local.sessions import Sessions
 from clawtrio.storage.local.table import Touched
+from clawtrio.storage.local.threads import on_disk
 from clawtrio.storage.local.transcript_file import reading
 from clawtrio.storage.local.upkeep import Upkeep
 from clawtrio.storage.rows import RowChanges, RowPage, SessionRow, changed
 from clawtrio.transcript.history import HistoryPage, read_history
 from clawtrio.transcript.source import Source
 from clawtrio.transcript.texts import BranchPoint, read_tree
+
+if TYPE_CHECKING:
+    from clawtrio.transcript.usage import UsageTotals
 
 T = TypeVar("T")
 
@@ -35,10 +40,10 @@ T = TypeVar("T")
 async def open_local_storage(config: Config, clock: Clock) -> AsyncIterator[Storage]:
     """Take a state directory. Raises `StateLocked` if it is in use."""
     async with AsyncExitStack() as stack:
-        stack.callback(os.close, await disk.run(guard.lock_state, config))
-        sessions = await disk.run(_open_sessions, config, clock)
+        stack.callback(os.close, await on_disk(guard.lock_state, config))
+        sessions = await on_disk(_open_sessions, config, clock)
         stack.push_async_callback(sessions.journal.close)
-        await sessions.journal.write(sessions.load)
+        await sessions.journal.write(lambda db: None)  # The first write opens it, and reads the stores.
         claims = Claims(sessions)
         upkeep = Upkeep(claims)
         try:
@@ -52,15 +57,13 @@ async def open_local_storage(config: Config, clock: Clock) -> AsyncIterator[Stor
 
 def _open_sessions(config: Config, clock: Clock) -> Sessions:
     guard.refuse_newer_layout(config)
-    sessions = Sessions(config, clock)
-    sessions.journal.open()
-    return sessions
+    return Sessions(config, clock)
 
 
 class LocalStorage:
     def __init__(self, claims: Claims) -> None:
         self._claims, self._sessions, self._journal = claims, claims.sessions, claims.sessions.journal
-        self.records: Records = turns.JournalRecords(self._journal)
+        self.records: Records = claims.sessions.records
 
     async def accept(self, message: Inbound) -> Inbound | Outcome | None:
         # The claim that follows must know whether the transcript has changed. Looking now saves it a thread hop.
@@ -131,6 +134,17 @@ class LocalStorage:
     async def tree(self, row: SessionRow, limit: int) -> list[BranchPoint]:
         return await self._read_transcript(row, lambda source: read_tree(source, limit))
 
+    async def usage(self, row: SessionRow) -> UsageTotals:
+        from clawtrio.transcript.usage import UsageTotals, read_usage
+
+        config = self._sessions.config
+
+        def total() -> UsageTotals:
+            path = transcript_path(config, row)
+            return read_usage(path, cache_dir=config.own_dir / "cache/usage") if path else UsageTotals()
+
+        return await on_disk(total)
+
     async def _read_transcript(self, row: SessionRow, read: Callable[[Source], T]) -> T:
         folder = self._sessions.agent_for(row.key).sessions_dir
 
@@ -138,7 +152,7 @@ class LocalStorage:
             with reading(locate(folder, row)) as source:
                 return read(source)
 
-        return await disk.run(work)
+        return await on_disk(work)
 
     def watch_rows(self, on_change: Callable[[str, Literal["patch", "delete"]], None]) -> None:
         self._sessions.watchers.append(on_change)

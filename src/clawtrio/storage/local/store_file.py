@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import sqlite3
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,8 +16,9 @@ from clawtrio.clock import Clock
 from clawtrio.storage.local import disk, edits
 from clawtrio.storage.local.edits import Edit, Merged
 from clawtrio.storage.local.journal import Journal, Work
-from clawtrio.storage.local.paths import StorePlace
+from clawtrio.storage.local.paths import StorePlace, signature_of
 from clawtrio.storage.local.table import Table, Touched
+from clawtrio.storage.local.threads import on_disk
 
 log = logging.getLogger("clawtrio.storage")
 
@@ -34,15 +34,6 @@ class Look(msgspec.Struct, frozen=True):
     signature: str | None
 
 
-def signature_of(path: Path) -> str | None:
-    """Changes when the file does, and not when it is renamed. None if there is no file."""
-    try:
-        found = path.stat()
-    except FileNotFoundError:
-        return None
-    return f"{found.st_ino}:{found.st_size}:{found.st_mtime_ns}"
-
-
 class StoreFile:
     def __init__(self, place: StorePlace, clock: Clock) -> None:
         self.place, self.table = place, Table(place)
@@ -52,14 +43,14 @@ class StoreFile:
 
     def load(self, db: sqlite3.Connection) -> None:
         """Take in what happened to the file while no gateway ran, in one transaction."""
-        db.execute("INSERT OR IGNORE INTO stores (id) VALUES (?)", (self.place.id,))
+        self.table.register(db)
         look = self.look(db)
         if look.state == "deleted":
             edit = self._read_deletion(db)
         elif look.state == "edited":
             try:
                 edit = self._read_edit(db, while_stopped=True)
-            except ValueError:
+            except edits.Unreadable:
                 self._salvage(db)  # The file itself is left for `keep_up`, which sets it aside.
                 return
         else:
@@ -89,8 +80,7 @@ class StoreFile:
         if (signature := signature_of(self._path)) is None:
             if self._was_placed(db):
                 return Look("deleted", None)
-            has_rows = db.execute("SELECT 1 FROM counts WHERE store = ? AND n > 0", (self.place.id,)).fetchone()
-            return Look("behind" if has_rows else "current", None)
+            return Look("behind" if self.table.has_rows(db) else "current", None)
         query = "SELECT stamp FROM copies WHERE store = ? AND signature = ? ORDER BY seq DESC LIMIT 1"
         if not (copy := db.execute(query, (self.place.id, signature)).fetchone()):
             return Look("edited", signature)
@@ -106,7 +96,7 @@ class StoreFile:
             return
         try:
             edit = await journal.read(self._read_deletion if look.state == "deleted" else self._read_edit, slow=True)
-        except ValueError as fault:
+        except edits.Unreadable as fault:
             if is_settled:
                 await self._set_aside(journal, look, fault)
             return
@@ -117,12 +107,11 @@ class StoreFile:
     def _read_edit(self, db: sqlite3.Connection, *, while_stopped: bool = False) -> Edit:
         edit = edits.compare(db, self.table, edits.split(db, self._path.read_bytes()), while_stopped=while_stopped)
         stamps = self._copy_stamps(db)
-        if not edit.size:
-            edit.seen = max(stamps, default=0)  # Whoever empties the file means all of it.
-        elif stamps and (len(stamps) < _COPIES_REMEMBERED or min(stamps) <= edit.seen):
-            edit.seen = min(
-                (stamp for stamp in stamps if stamp >= edit.seen), default=edit.seen
-            )  # It saw a whole copy.
+        newest = max(stamps, default=0)
+        if not edit.size or edit.seen > newest:  # Whoever empties the file means all of it.
+            edit.seen = newest
+        elif len(stamps) < _COPIES_REMEMBERED or any(0 <= stamp <= edit.seen for stamp in stamps):
+            edit.seen = min((stamp for stamp in stamps if stamp >= edit.seen), default=0)  # It saw a whole copy.
         return edit
 
     def _read_deletion(self, db: sqlite3.Connection) -> Edit:
@@ -136,9 +125,9 @@ class StoreFile:
     def _copy_stamps(self, db: sqlite3.Connection) -> list[int]:
         return [stamp for (stamp,) in db.execute("SELECT stamp FROM copies WHERE store = ?", (self.place.id,))]
 
-    async def _set_aside(self, journal: Journal, look: Look, fault: ValueError) -> None:
-        kept = await disk.run(disk.archive_name, self._path, "broken", self._clock())
-        await disk.run(disk.back_up, self._path, kept)
+    async def _set_aside(self, journal: Journal, look: Look, fault: edits.Unreadable) -> None:
+        kept = await on_disk(disk.archive_name, self._path, "broken", self._clock())
+        await on_disk(disk.back_up, self._path, kept)
         await journal.write(lambda db: self.note_copy(db, look.signature, _OUTDATED, placed=True))
         log.error("%s cannot be read (%s). It is kept as %s, and written again.", self._path, fault, kept)
 
@@ -149,19 +138,16 @@ class StoreFile:
         try:
             # In the journal first, or after a crash our own copy would be taken for an edit.
             await journal.write(lambda db: self.note_copy(db, signature, stamp, placed=None))
-            if await disk.run(self._put_in_place, draft, target, look.signature) and look.signature is None:
+            if await on_disk(self._put_in_place, draft, target, look.signature) and look.signature is None:
                 await journal.write(lambda db: self._note_placed(db, True))
         finally:
-            await disk.run(disk.remove, draft)
+            await on_disk(disk.remove, draft)
         self._export_after = trio.current_time() + size / _EXPORT_BYTES_PER_S
 
     def _write_draft(self, db: sqlite3.Connection) -> tuple[Path, Path, int, str | None, int]:
         target = self._path.resolve()  # A store that is a link stays one.
         stamp, draft = self.table.stamp(db), disk.write_draft(target, self.table.pieces(db))
-        # File times move in steps of some milliseconds. Set back, ours differs from that of any edit.
-        written = draft.stat()
-        os.utime(draft, ns=(written.st_atime_ns, written.st_mtime_ns - 20_000_000))
-        return draft, target, stamp, signature_of(draft), written.st_size
+        return draft, target, stamp, signature_of(draft), draft.stat().st_size
 
     def _put_in_place(self, draft: Path, target: Path, expected: str | None) -> bool:
         if is_unedited := signature_of(self._path) == expected:

@@ -18,6 +18,8 @@ from clawtrio.storage.rows import RowChanges, SessionRow, changed, is_session_id
 
 _NAME_FIELDS: Final = ("sessionId", "displayName", "label", "subject", "groupChannel")
 _ROWS_PER_PIECE: Final = 256
+_MAX_DEPTH: Final = 100
+_TOO_DEEP: Final = b"\n" + b"  " * (_MAX_DEPTH + 2)
 
 
 class Held(msgspec.Struct, frozen=True):
@@ -39,7 +41,10 @@ Touched = dict[str, Held | None]
 
 def render(name: str, value: Any) -> bytes:
     """One member of the file's object, indented as it stands there."""
-    return msgspec.json.format(encode({name: value}), indent=2)[2:-2]
+    member = msgspec.json.format(encode({name: value}), indent=2)[2:-2]
+    if _TOO_DEEP in member:
+        raise InvalidRequest(f"The row of {name} is nested more than {_MAX_DEPTH} levels deep.")
+    return member
 
 
 def parse(member: bytes) -> Any:
@@ -58,6 +63,9 @@ def stored_key(name: str, agent: str) -> str | None:
 class Table:
     def __init__(self, place: StorePlace) -> None:
         self.store, self.folder, self.agent = place.id, place.path.parent, place.agents[0]
+
+    def register(self, db: sqlite3.Connection) -> None:
+        db.execute("INSERT OR IGNORE INTO stores (id) VALUES (?)", (self.store,))
 
     def get(self, db: sqlite3.Connection, key: str) -> Held | None:
         query = "SELECT trail, member, agent FROM sessions WHERE key = ? AND store = ?"
@@ -125,7 +133,7 @@ class Table:
         touched: Touched = {}
         if old is not None:
             trail = old.trail
-        elif db.execute("SELECT 1 FROM counts WHERE store = ? AND n > 0", (self.store,)).fetchone():
+        elif self.has_rows(db):
             stamp = self.stamp(db)
             query = "SELECT key FROM sessions WHERE updated_at <= ? AND store = ? ORDER BY updated_at DESC LIMIT 1"
             newest = db.execute(query, (stamp, self.store)).fetchone()
@@ -149,6 +157,9 @@ class Table:
         db.execute("INSERT OR REPLACE INTO tombstones VALUES (?, ?, ?)", (self.store, key, self.next_stamp(db, now)))
 
     # Reading
+
+    def has_rows(self, db: sqlite3.Connection) -> bool:
+        return db.execute("SELECT 1 FROM counts WHERE store = ? AND n > 0", (self.store,)).fetchone() is not None
 
     def deleted_after(self, db: sqlite3.Connection, key: str, time: int) -> bool:
         query = "SELECT 1 FROM tombstones WHERE store = ? AND key = ? AND stamp > ?"

@@ -63,6 +63,10 @@ class TranscriptFile:
         file.read()
         return file
 
+    @property
+    def size_bytes(self) -> int:
+        return self._version[1] if self._version else 0
+
     def read(self) -> None:
         self._version = self._version_on_disk()
         with reading(self.path) as source:

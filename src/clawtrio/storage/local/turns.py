@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import sqlite3
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from clawtrio.envelope import Inbound, Outcome, Outgoing
 from clawtrio.errors import InvalidRequest
 from clawtrio.jsontext import well_formed
-from clawtrio.storage.local.journal import Journal
 from clawtrio.transcript import lenient_json
+
+log = logging.getLogger("clawtrio.storage")
+
+T = TypeVar("T")
 
 
 def encode(value: Any) -> bytes:
@@ -20,6 +24,17 @@ def encode(value: Any) -> bytes:
         return lenient_json.encode(value)
     except (TypeError, RecursionError) as error:
         raise InvalidRequest(f"This value cannot be stored as JSON: {error}") from error
+
+
+def _read(found: sqlite3.Cursor, kind: type[T]) -> list[T]:
+    """SQLite does not notice damage inside a value. One that is unreadable must not hold up the others."""
+    values = []
+    for (body,) in found:
+        try:
+            values.append(msgspec.json.decode(body, type=kind))
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            log.error("An entry of the journal (%s) is unreadable, and is passed over: %s", kind.__name__, error)
+    return values
 
 
 def accept(db: sqlite3.Connection, message: Inbound) -> Inbound | Outcome | None:
@@ -46,14 +61,14 @@ def settle(db: sqlite3.Connection, outcomes: Sequence[Outcome], outbox: Sequence
 
 
 def find(db: sqlite3.Connection, run_id: str) -> Inbound | Outcome | None:
-    if found := db.execute("SELECT body FROM outcomes WHERE run_id = ?", (well_formed(run_id),)).fetchone():
-        return msgspec.json.decode(found[0], type=Outcome)
-    found = db.execute("SELECT body FROM inbox WHERE run_id = ?", (well_formed(run_id),)).fetchone()
-    return msgspec.json.decode(found[0], type=Inbound) if found else None
+    values = (well_formed(run_id),)
+    if ended := _read(db.execute("SELECT body FROM outcomes WHERE run_id = ?", values), Outcome):
+        return ended[0]
+    return next(iter(_read(db.execute("SELECT body FROM inbox WHERE run_id = ?", values), Inbound)), None)
 
 
 def pending(db: sqlite3.Connection) -> list[Inbound]:
-    return [msgspec.json.decode(body, type=Inbound) for (body,) in db.execute("SELECT body FROM inbox ORDER BY seq")]
+    return _read(db.execute("SELECT body FROM inbox ORDER BY seq"), Inbound)
 
 
 def latest_outcomes(db: sqlite3.Connection, session_key: str | None, limit: int) -> list[Outcome]:
@@ -62,7 +77,7 @@ def latest_outcomes(db: sqlite3.Connection, session_key: str | None, limit: int)
         f"SELECT body FROM outcomes {where} ORDER BY seq DESC LIMIT :limit",
         {"key": session_key, "limit": max(limit, 0)},
     )
-    return [msgspec.json.decode(body, type=Outcome) for (body,) in found]
+    return _read(found, Outcome)
 
 
 def expire_outcomes(db: sqlite3.Connection, before: int, limit: int) -> int:
@@ -74,31 +89,8 @@ def expire_outcomes(db: sqlite3.Connection, before: int, limit: int) -> int:
 
 
 def outbox(db: sqlite3.Connection) -> list[Outgoing]:
-    return [msgspec.json.decode(body, type=Outgoing) for (body,) in db.execute("SELECT body FROM outbox ORDER BY seq")]
+    return _read(db.execute("SELECT body FROM outbox ORDER BY seq"), Outgoing)
 
 
 def delivered(db: sqlite3.Connection, outgoing_id: str) -> None:
     db.execute("DELETE FROM outbox WHERE id = ?", (well_formed(outgoing_id),))
-
-
-class JournalRecords:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-
-    async def get(self, kind: str, record_id: str) -> Any | None:
-        query = "SELECT body FROM records WHERE kind = ? AND id = ?"
-        found = await self._journal.read(lambda db: db.execute(query, (kind, well_formed(record_id))).fetchone())
-        return msgspec.json.decode(found[0]) if found else None
-
-    async def all(self, kind: str) -> dict[str, Any]:
-        query = "SELECT id, body FROM records WHERE kind = ?"
-        return await self._journal.read(
-            lambda db: {record_id: msgspec.json.decode(body) for record_id, body in db.execute(query, (kind,))}
-        )
-
-    async def put(self, kind: str, record_id: str, value: Any) -> None:
-        values: tuple[str | bytes, ...] = (kind, well_formed(record_id))
-        statement = "DELETE FROM records WHERE kind = ? AND id = ?"
-        if value is not None:
-            statement, values = "INSERT OR REPLACE INTO records VALUES (?, ?, ?)", (*values, encode(value))
-        await self._journal.write(lambda db: db.execute(statement, values).close())

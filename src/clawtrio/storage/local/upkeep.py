@@ -20,6 +20,7 @@ from clawtrio.storage.local.table import Table, Touched
 log = logging.getLogger("clawtrio.storage")
 
 TICK_S: Final = 0.7
+SPARE_S: Final = 5.0
 FIRST_SWEEP_S: Final = 30.0
 SWEEP_S: Final = 600.0
 _DAY_MS: Final = 86_400_000
@@ -54,6 +55,7 @@ class Upkeep:
     def start(self, nursery: trio.Nursery) -> None:
         for file in self._sessions.files:
             nursery.start_soon(repeat, partial(self._keep_up, file), TICK_S, TICK_S)
+        nursery.start_soon(repeat, self._sessions.records.save_spare, SPARE_S, SPARE_S)
         nursery.start_soon(repeat, self.sweep, FIRST_SWEEP_S, SWEEP_S)
 
     async def _keep_up(self, file: StoreFile, *, is_last: bool = False) -> None:
@@ -61,11 +63,12 @@ class Upkeep:
         await file.keep_up(self._journal, partial(self._sessions.note_edit, file.table), is_last=is_last)
 
     async def finish(self) -> None:
-        for file in self._sessions.files:
+        steps = [partial(self._keep_up, file, is_last=True) for file in self._sessions.files]
+        for step in [*steps, partial(self._sessions.records.save_spare)]:
             try:
-                await self._keep_up(file, is_last=True)
+                await step()
             except ClawtrioError as error:
-                log.error("%s is behind the journal, and will catch up at the next start. %s", file.place.path, error)
+                log.error("A file is behind the journal, and will catch up at the next start. %s", error)
 
     async def sweep(self) -> None:
         config, now = self._sessions.config, self._sessions.clock()
@@ -109,7 +112,7 @@ class Upkeep:
         removed = 0
         for key, updated_at in doomed:
             row = await self._sessions.get(key)
-            if row and row.updated_at == updated_at and not row.stored.get("pinnedAt") and self._is_idle(table, key):
+            if row and row.updated_at == updated_at and self._is_idle(table, key):
                 async with self._claims.claim(key) as claim:
                     await claim.delete()
                 removed += 1
@@ -128,12 +131,15 @@ def _expire_tombstones(db: sqlite3.Connection, before: int, limit: int) -> int:
 
 
 def _beyond(db: sqlite3.Connection, table: Table, before: int, most: int) -> list[tuple[str, int]]:
-    """The direct chats that are too old or too many, the oldest first. Main sessions, groups and threads stay."""
-    query = "SELECT key, updated_at FROM sessions WHERE store = ? AND agent IS NOT NULL ORDER BY updated_at"
-    rows = db.execute(query, (table.store,)).fetchall()
+    """The direct chats that are too old or too many, the oldest first. Main and pinned sessions stay."""
+    rows = db.execute(
+        "SELECT key, updated_at, instr(member, ?) FROM sessions"
+        " WHERE store = ? AND agent IS NOT NULL ORDER BY updated_at",
+        (b'\n    "pinnedAt": ', table.store),
+    ).fetchall()
     may_go = [
         (key, time)
-        for key, time in rows
-        if keys.chat_kind(key) == "direct" and keys.name_of(key) not in _LASTING and time
+        for key, time, is_pinned in rows
+        if time and not is_pinned and keys.chat_kind(key) == "direct" and keys.name_of(key) not in _LASTING
     ]
     return [(key, time) for place, (key, time) in enumerate(may_go) if time < before or place < len(rows) - most]
