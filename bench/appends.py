@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import trio
-from clawtrio.transcript.messages import UserMessage
+from clawtrio.messages import UserMessage
 
 from clawtrio.clock import iso_time, system_clock
 from clawtrio.config.load import load_config

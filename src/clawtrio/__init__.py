@@ -6,7 +6,8 @@ The names are imported on first use, so that the command line and `read_usage` d
 TYPE_CHECKING = False  # As `typing.TYPE_CHECKING`, without importing `typing`.
 if TYPE_CHECKING:
     from clawtrio import errors as errors
-    from clawtrio.engine import events as events
+    from clawtrio import events as events
+    from clawtrio import messages as messages
     from clawtrio.engine.core import Compaction as Compaction
     from clawtrio.engine.engine import Engine as Engine
     from clawtrio.engine.opening import open_engine as open_engine
@@ -23,12 +24,11 @@ if TYPE_CHECKING:
     from clawtrio.providers.api import Request as Request
     from clawtrio.tools.api import ToolContext as ToolContext
     from clawtrio.tools.function import tool as tool
-    from clawtrio.transcript import messages as messages
     from clawtrio.transcript.usage import read_usage as read_usage
 
 __version__ = "0.1.0"
 
-_MODULES = {"errors": "errors", "events": "engine.events", "messages": "transcript.messages"}
+_MODULES = ("errors", "events", "messages")
 _HOMES = {
     "Compaction": "engine.core",
     "Engine": "engine.engine",
@@ -43,13 +43,13 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-    __all__ = sorted(_HOMES | _MODULES)
+    __all__ = sorted([*_HOMES, *_MODULES])
 
     def __getattr__(name: str) -> object:
         from importlib import import_module
 
         if name in _MODULES:
-            return import_module(f"clawtrio.{_MODULES[name]}")
+            return import_module(f"clawtrio.{name}")
         if name in _HOMES:
             return getattr(import_module(f"clawtrio.{_HOMES[name]}"), name)
         raise AttributeError(f"module 'clawtrio' has no attribute {name!r}")

@@ -16,8 +16,8 @@ from typing import Any, Final
 
 import trio
 
+from clawtrio.messages import AssistantMessage, Text, ToolCall, Usage, text_of
 from clawtrio.providers.api import Delta, OnDelta, Request
-from clawtrio.transcript.messages import AssistantMessage, Text, ToolCall, Usage, text_of
 
 Reply = str | ToolCall | Sequence[str | ToolCall] | Exception
 """Text, a tool call, several of those (the texts stream as pieces of one reply), or an error to raise."""

@@ -17,10 +17,10 @@ from clawtrio.context.summary import (
     take_piece,
     with_file_lists,
 )
+from clawtrio.messages import CompactionSummary, CustomMessage, Image, Text, Thinking, ToolResult
 from clawtrio.storage.rows import SessionRow
 from clawtrio.transcript.branch import Branch, Item
 from clawtrio.transcript.entries import FileLists
-from clawtrio.transcript.messages import CompactionSummary, CustomMessage, Image, Text, Thinking, ToolResult
 from tests.support.histories import PNG, branch_of, call, reply, result, user
 
 DEFAULT = Compaction()

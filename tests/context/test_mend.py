@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from clawtrio.context.mend import INTERRUPTED_RESULT, STOPPED_NOTE, mend
-from clawtrio.transcript.messages import (
+from clawtrio.messages import (
     AssistantMessage,
     Image,
     Text,

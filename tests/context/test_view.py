@@ -4,7 +4,7 @@ import pytest
 
 from clawtrio.context.estimate import cap_tool_result, context_tokens, estimate, estimate_content, estimate_text
 from clawtrio.context.view import model_messages
-from clawtrio.transcript.messages import (
+from clawtrio.messages import (
     BashExecution,
     BranchSummary,
     CompactionSummary,

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 import trio
 
-from clawtrio.transcript.messages import Image
+from clawtrio.messages import Image
 from tests.tools.harness import open_bench, until
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(300)]

@@ -3,7 +3,7 @@
 import pytest
 
 from clawtrio.errors import ModelError
-from clawtrio.transcript.messages import AssistantMessage, Text, ToolCall, ToolResult, Usage, UserMessage, text_of
+from clawtrio.messages import AssistantMessage, Text, ToolCall, ToolResult, Usage, UserMessage, text_of
 from tests.support.asking import WEATHER, open_asker
 
 pytestmark = pytest.mark.peers

@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from clawtrio.errors import ModelError
-from clawtrio.transcript.messages import AssistantMessage, Image, Text, Thinking, ToolResult, UserMessage, text_of
+from clawtrio.messages import AssistantMessage, Image, Text, Thinking, ToolResult, UserMessage, text_of
 from tests.support.asking import NOW_MS, WEATHER, open_asker
 from tests.support.model_servers import API_KEY, APIS, GEMINI, open_model_server
 

@@ -8,8 +8,8 @@ import pytest
 import trio
 
 from clawtrio.errors import ModelError
+from clawtrio.messages import AssistantMessage, Text, Thinking, Usage, text_of
 from clawtrio.providers.api import Delta
-from clawtrio.transcript.messages import AssistantMessage, Text, Thinking, Usage, text_of
 from tests.support.asking import NOW_MS, open_asker
 from tests.support.model_servers import ANTHROPIC, API_KEY, open_model_server
 

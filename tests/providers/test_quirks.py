@@ -5,9 +5,9 @@ import json
 import pytest
 
 from clawtrio.errors import ModelError
+from clawtrio.messages import Text, Thinking, ToolCall, ToolResult, UserMessage, text_of
 from clawtrio.providers.api import Model, Request
 from clawtrio.providers.gemini_schema import gemini_schema
-from clawtrio.transcript.messages import Text, Thinking, ToolCall, ToolResult, UserMessage, text_of
 from tests.support.asking import WEATHER, open_asker
 from tests.support.model_rules import Refusal, check_gemini_schema, validate, wire_body
 from tests.support.model_servers import ANTHROPIC, APIS, CHAT, GEMINI, RESPONSES, open_model_server

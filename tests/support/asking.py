@@ -4,9 +4,9 @@ from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 from clawtrio.config.load import load_config
+from clawtrio.messages import UserMessage
 from clawtrio.providers.api import Request
 from clawtrio.providers.models import open_models
-from clawtrio.transcript.messages import UserMessage
 
 NOW_MS = 1_800_000_000_000
 WEATHER = SimpleNamespace(

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from clawtrio.config.load import load_config
+from clawtrio.messages import AssistantMessage, Text, ToolCall, ToolResult, Usage, UserMessage
 from clawtrio.transcript.branch import Branch, Item
-from clawtrio.transcript.messages import AssistantMessage, Text, ToolCall, ToolResult, Usage, UserMessage
 
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
 

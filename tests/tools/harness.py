@@ -10,10 +10,10 @@ import trio
 from clawtrio.clock import system_clock
 from clawtrio.config.load import load_config
 from clawtrio.envelope import OWNER, Inbound, Sender, TurnOptions
+from clawtrio.messages import ToolCall, text_of
 from clawtrio.storage.local.storage import open_local_storage
 from clawtrio.storage.rows import SessionRow
 from clawtrio.tools.toolbox import open_toolbox
-from clawtrio.transcript.messages import ToolCall, text_of
 
 GUEST = Sender(id="telegram:7")
 TRUSTING = {"tools": {"exec": {"security": "full"}}}

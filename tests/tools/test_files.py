@@ -5,8 +5,8 @@ import random
 import pytest
 import trio
 
+from clawtrio.messages import Image
 from clawtrio.tools.editing import note_addition
-from clawtrio.transcript.messages import Image
 from tests.tools.harness import GUEST, open_bench
 
 PNG = b"\x89PNG\r\n\x1a\n\x00\x00\x00\x0dIHDR" + bytes(20)

@@ -4,11 +4,11 @@ import sys
 import pytest
 import trio
 
+from clawtrio.messages import Image, Text
 from clawtrio.tools.mcp import server as server_module
 from clawtrio.tools.mcp import tools as tools_module
 from clawtrio.tools.mcp.shapes import tool_name
 from clawtrio.tools.secrets import MASK
-from clawtrio.transcript.messages import Image, Text
 from tests.tools import mcp_server
 from tests.tools.harness import GUEST, open_bench, running, until
 

@@ -14,10 +14,10 @@ import pytest
 import trio
 
 from clawtrio.errors import InvalidRequest, ToolError
+from clawtrio.messages import Image, Text, ToolCall, text_of
 from clawtrio.tools.api import ToolContext
 from clawtrio.tools.function import tool
 from clawtrio.tools.secrets import MASK, Masker
-from clawtrio.transcript.messages import Image, Text, ToolCall, text_of
 from tests.tools.harness import GUEST, open_bench, until
 
 ALL = ["read", "write", "edit", "exec", "process", "memory_search", "memory_get"]

@@ -4,10 +4,10 @@ import random
 import pytest
 
 from clawtrio.errors import InvalidRequest
+from clawtrio.messages import AssistantMessage, Text, ToolCall, Usage, UserMessage
 from clawtrio.transcript import entries as written
 from clawtrio.transcript.branch import Branch, read_branch
 from clawtrio.transcript.file import encode_entries, move_marker
-from clawtrio.transcript.messages import AssistantMessage, Text, ToolCall, Usage, UserMessage
 from clawtrio.transcript.scanner import AVAILABLE_ISAS
 from clawtrio.transcript.source import BytesSource
 from tests.support.transcripts import (

@@ -4,9 +4,9 @@ import random
 import msgspec
 import pytest
 
+from clawtrio.messages import CustomMessage, Message, Text, ToolCall, ToolResult, Usage, UserMessage
 from clawtrio.transcript.branch import read_branch
 from clawtrio.transcript.history import context_json, read_history
-from clawtrio.transcript.messages import CustomMessage, Message, Text, ToolCall, ToolResult, Usage, UserMessage
 from clawtrio.transcript.source import BytesSource
 from clawtrio.transcript.texts import read_texts, read_tree
 from tests.support.transcripts import entry, jsonl, random_lines, said, source_of

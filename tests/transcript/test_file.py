@@ -4,10 +4,10 @@ import random
 import pytest
 
 from clawtrio.errors import TranscriptError
+from clawtrio.messages import UserMessage
 from clawtrio.transcript.branch import read_branch
 from clawtrio.transcript.entries import CustomEntry, Header, MessageEntry
 from clawtrio.transcript.file import copy_branch, encode_entries, ends_cleanly, read_header, upgrade
-from clawtrio.transcript.messages import UserMessage
 from clawtrio.transcript.source import BytesSource, open_source
 from clawtrio.transcript.usage import read_usage
 from tests.support.transcripts import (

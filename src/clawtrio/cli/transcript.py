@@ -8,9 +8,9 @@ import click
 import msgspec
 
 from clawtrio.cli.benchmark.display import printable, progress_line, table
+from clawtrio.messages import AssistantMessage, ToolResult
 from clawtrio.transcript.branch import read_branch
 from clawtrio.transcript.history import context_json
-from clawtrio.transcript.messages import AssistantMessage, ToolResult
 from clawtrio.transcript.source import open_source
 from clawtrio.transcript.texts import words_of
 from clawtrio.transcript.usage import Totals, read_usage

@@ -14,11 +14,23 @@ from clawtrio.config.tree import Key, dotted
 
 _PROFILES: Final = {
     "minimal": ("session_status",),
-    "coding": ("group:fs", "group:runtime", "group:sessions", "group:memory", "cron"),
-    "messaging": ("group:messaging", "sessions_list", "sessions_history", "sessions_send", "session_status"),
+    "coding": ("group:fs", "group:runtime", "group:sessions", "group:memory", "group:mcp", "cron"),
+    "messaging": (
+        "group:messaging",
+        "group:mcp",
+        "sessions_list",
+        "sessions_history",
+        "sessions_send",
+        "session_status",
+    ),
 }
 _COMMANDS: Final = ("exec", "process", "group:runtime")
-_ALIASES: Final = {"bash": "exec", "group:openclaw": "*", "group:plugins": "group:memory"}
+_ALIASES: Final = {
+    "bash": ("exec",),
+    "group:openclaw": ("*",),
+    "group:plugins": ("group:memory", "group:mcp"),
+    "bundle-mcp": ("group:mcp",),
+}
 # Keys under `tools`, and what each guards while it is not served.
 _GUARDS: Final = {
     "sessions": ("sessions_list", "sessions_history", "sessions_send"),
@@ -34,8 +46,7 @@ def matches(patterns: Iterable[str], name: str, groups: Iterable[str] = ()) -> b
     labels = [f"group:{group}" for group in groups]
     for written in patterns:
         pattern = written.strip().lower()
-        pattern = _ALIASES.get(pattern, pattern)
-        if pattern in labels or fnmatchcase(name.lower(), pattern):
+        if any(meant in labels or fnmatchcase(name.lower(), meant) for meant in _ALIASES.get(pattern, (pattern,))):
             return True
     return False
 
@@ -70,14 +81,16 @@ def tool_policy(settings: Settings, agent: AgentEntry, unserved: Mapping[Key, An
     if own.exec.security == "deny":
         rules.append(ToolRules(deny=_COMMANDS))
     allow = tuple(
-        listed + rule.also_allow
-        for rule in rules
-        for listed in (_PROFILES.get(rule.profile or ""), rule.allow)
-        if listed
+        listed + rule.also_allow for rule in rules for listed in (_profile(rule.profile), rule.allow) if listed
     )
     deny = tuple(pattern for rule in rules for pattern in rule.deny)
     elevated = shared.elevated.enabled and own.elevated.enabled and not any("elevated" in key for key in unserved)
     return ToolPolicy(allow, deny, own.exec, elevated), warnings
+
+
+def _profile(name: str | None) -> tuple[str, ...]:
+    """A profile chooses among the built-in tools. Those of an embedding program are in every one."""
+    return (*_PROFILES[name], "group:program") if name in _PROFILES else ()
 
 
 def _unmet_restrictions(agent: AgentEntry, unserved: Mapping[Key, Any]) -> Iterator[tuple[str, ToolRules]]:

@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from clawtrio.config.settings import Compaction
 from clawtrio.context.estimate import context_tokens, estimate
+from clawtrio.messages import AssistantMessage, CompactionSummary, Message, ToolResult
 from clawtrio.storage.rows import SessionRow
 from clawtrio.transcript.branch import Branch, Item
 from clawtrio.transcript.entries import FileLists
-from clawtrio.transcript.messages import AssistantMessage, CompactionSummary, Message, ToolResult
 
 MIN_PROMPT_TOKENS: Final = 8000
 MAX_LISTED_FILES: Final = 200

@@ -8,8 +8,7 @@ from typing import Final
 import msgspec
 
 from clawtrio.context.mend import is_transcript_only
-from clawtrio.transcript.branch import Branch
-from clawtrio.transcript.messages import (
+from clawtrio.messages import (
     AssistantMessage,
     BashExecution,
     BranchSummary,
@@ -20,6 +19,7 @@ from clawtrio.transcript.messages import (
     Thinking,
     ToolCall,
 )
+from clawtrio.transcript.branch import Branch
 
 IMAGE_TOKENS: Final = 1200
 MESSAGE_TOKENS: Final = 4
@@ -74,9 +74,8 @@ def context_tokens(branch: Branch, overhead: int = 0) -> int:
         message = branch.items[at].message
         if isinstance(message, AssistantMessage) and at >= branch.compacted_through:
             usage = message.usage
-            reported = max(usage.total_tokens, usage.prompt + usage.output)
-            if reported > usage.output and message.stop_reason not in ("error", "aborted"):
-                return tokens + reported
+            if usage.context > usage.output and message.stop_reason not in ("error", "aborted"):
+                return tokens + usage.context
         tokens += estimate(message)
     return tokens + overhead
 

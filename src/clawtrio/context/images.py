@@ -5,7 +5,7 @@ from __future__ import annotations
 import binascii
 from typing import Final
 
-from clawtrio.transcript.messages import Image, Text
+from clawtrio.messages import Image, Text
 
 MAX_BASE64_CHARS: Final = 20_000_000
 MAX_ANTHROPIC_BASE64_CHARS: Final = 5 * 2**20

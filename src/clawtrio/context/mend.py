@@ -13,7 +13,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from clawtrio.context.images import fit_image
-from clawtrio.transcript.messages import (
+from clawtrio.messages import (
     AssistantMessage,
     Image,
     ModelMessage,

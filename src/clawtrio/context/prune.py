@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from clawtrio.config.policy import matches
 from clawtrio.config.settings import ContextPruning, SoftTrim
 from clawtrio.context.estimate import estimate, without_middle
-from clawtrio.transcript.messages import AssistantMessage, ModelMessage, Text, ToolResult, UserMessage
+from clawtrio.messages import AssistantMessage, ModelMessage, Text, ToolResult, UserMessage
 
 
 def prune(messages: list[ModelMessage], settings: ContextPruning, window: int, now_ms: int) -> list[ModelMessage]:

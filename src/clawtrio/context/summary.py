@@ -19,8 +19,7 @@ from clawtrio.context.estimate import cap_text, chars_within
 from clawtrio.context.mend import is_transcript_only
 from clawtrio.context.silence import NO_REPLY
 from clawtrio.context.view import as_user_message, date_label
-from clawtrio.transcript.entries import FileLists
-from clawtrio.transcript.messages import (
+from clawtrio.messages import (
     AssistantMessage,
     Block,
     Image,
@@ -30,6 +29,7 @@ from clawtrio.transcript.messages import (
     UserMessage,
     text_of,
 )
+from clawtrio.transcript.entries import FileLists
 
 SUMMARY_SYSTEM_PROMPT: Final = (
     "You write the notes from which an assistant will carry on a conversation that it can no longer see. "

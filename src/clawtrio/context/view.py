@@ -12,8 +12,7 @@ from clawtrio.config.resolved import Agent
 from clawtrio.context.estimate import cap_content, estimate_content, result_tokens
 from clawtrio.context.mend import is_transcript_only
 from clawtrio.context.prune import prune
-from clawtrio.transcript.branch import Branch
-from clawtrio.transcript.messages import (
+from clawtrio.messages import (
     AssistantMessage,
     BashExecution,
     BranchSummary,
@@ -26,6 +25,7 @@ from clawtrio.transcript.messages import (
     ToolResult,
     UserMessage,
 )
+from clawtrio.transcript.branch import Branch
 
 BATCH_SHARE: Final = 0.4
 """Of the window, for all the results of one reply. Compaction cannot part them, so together they must fit."""

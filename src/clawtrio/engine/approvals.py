@@ -8,10 +8,10 @@ import trio
 from msgspec import Struct
 
 from clawtrio.clock import Clock
-from clawtrio.engine.events import ApprovalAsked, ApprovalSettled
 from clawtrio.engine.ledger import Ledger
 from clawtrio.envelope import OWNER, Inbound, Sender
 from clawtrio.errors import InvalidRequest
+from clawtrio.events import ApprovalAsked, ApprovalSettled
 
 
 class _Question(Struct):

@@ -9,7 +9,7 @@ from typing import Any, Final
 from clawtrio.config.resolved import Agent
 from clawtrio.engine.core import Core
 from clawtrio.envelope import Inbound
-from clawtrio.errors import InvalidRequest
+from clawtrio.errors import InvalidRequest, ModelError
 from clawtrio.providers.api import Model
 from clawtrio.queue.settings import QueueRules, queue_rules
 from clawtrio.runtimes.api import Job
@@ -70,7 +70,7 @@ def checked_level(name: str, value: object) -> str | None:
 def models_for(core: Core, agent: Agent, row: SessionRow | None, chosen: str | None = None) -> list[Model]:
     if not chosen and row and row.model_override and row.model_override_source != "auto":
         # A model that has left the config must not leave the session unable to answer.
-        with suppress(InvalidRequest):
+        with suppress(ModelError):
             return core.models.chain(agent, "/".join(filter(None, (row.provider_override, row.model_override))))
     return core.models.chain(agent, chosen)
 

@@ -9,21 +9,14 @@ from clawtrio.clock import iso_time
 from clawtrio.context.estimate import cap_tool_result, context_tokens
 from clawtrio.context.view import model_messages
 from clawtrio.engine.core import Core
-from clawtrio.engine.events import MessageAdded, ThinkingDelta, ToolEnded, ToolProgress, ToolStarted
 from clawtrio.engine.housekeeping import Housekeeping, take_snapshot
 from clawtrio.engine.pulse import Pulse
 from clawtrio.engine.reply import Reply
 from clawtrio.engine.tool_context import CallContext
 from clawtrio.envelope import Inbound
 from clawtrio.errors import ClawtrioError, ModelError, StorageError
-from clawtrio.providers.api import Delta
-from clawtrio.queue.inbox import Batch, Inbox
-from clawtrio.queue.lanes import Slot
-from clawtrio.runtimes.api import Job, Prompt
-from clawtrio.storage.api import Claim
-from clawtrio.transcript.entries import MessageEntry
-from clawtrio.transcript.file import new_entry_id
-from clawtrio.transcript.messages import (
+from clawtrio.events import MessageAdded, ThinkingDelta, ToolEnded, ToolProgress, ToolStarted
+from clawtrio.messages import (
     AssistantMessage,
     Image,
     Message,
@@ -35,6 +28,13 @@ from clawtrio.transcript.messages import (
     UserMessage,
     text_of,
 )
+from clawtrio.providers.api import Delta
+from clawtrio.queue.inbox import Batch, Inbox
+from clawtrio.queue.lanes import Slot
+from clawtrio.runtimes.api import Job, Prompt
+from clawtrio.storage.api import Claim
+from clawtrio.transcript.entries import MessageEntry
+from clawtrio.transcript.file import new_entry_id
 
 MAX_ATTEMPTS_TO_FIT: Final = 5
 SMALLEST_ANSWER_TOKENS: Final = 1024

@@ -17,13 +17,13 @@ from clawtrio.engine.ledger import Ledger
 from clawtrio.engine.prompts import SystemPrompts
 from clawtrio.envelope import Inbound, Sender
 from clawtrio.keys import agent_of, canonical_key
+from clawtrio.messages import Message
 from clawtrio.providers.models import Models
 from clawtrio.queue.lanes import Lanes
 from clawtrio.runtimes.api import Runtime
 from clawtrio.runtimes.meter import Meter
 from clawtrio.storage.api import Storage
 from clawtrio.tools.toolbox import Toolbox
-from clawtrio.transcript.messages import Message
 
 Trigger = Literal["threshold", "overflow", "manual"]
 

@@ -18,6 +18,7 @@ from clawtrio.engine.summaries import preferring
 from clawtrio.engine.tool_context import CallContext
 from clawtrio.envelope import Inbound
 from clawtrio.errors import ClawtrioError, ModelError
+from clawtrio.messages import AssistantMessage, ModelMessage, ToolCall, UserMessage
 from clawtrio.providers.api import Delta
 from clawtrio.queue.lanes import Slot
 from clawtrio.runtimes.api import Job, Prompt
@@ -25,7 +26,6 @@ from clawtrio.storage.rows import RowChanges, SessionRow
 from clawtrio.tools.api import Tool
 from clawtrio.tools.toolbox import Toolbox
 from clawtrio.transcript.branch import Branch
-from clawtrio.transcript.messages import AssistantMessage, ModelMessage, ToolCall, UserMessage
 
 log = logging.getLogger("clawtrio.engine")
 
@@ -40,12 +40,13 @@ class Snapshot(Struct, frozen=True):
     row: SessionRow
     branch: Branch
     tokens: int
+    transcript_bytes: int
 
 
 def flush_is_due(core: Core, snapshot: Snapshot) -> bool:
-    agent = core.agent(snapshot.row.key)
+    agent, window = core.agent(snapshot.row.key), snapshot.job.models[0].context_window
     return (
-        needs_flush(snapshot.tokens, snapshot.row, agent.compaction, snapshot.job.models[0].context_window)
+        needs_flush(snapshot.tokens, snapshot.row, agent.compaction, window, transcript_bytes=snapshot.transcript_bytes)
         and snapshot.message.sender.owner  # A guest's words must not be written into the owner's memory.
         and agent.workspace_access == "rw"
         and agent.tools.permits("memory_search", ("memory",))

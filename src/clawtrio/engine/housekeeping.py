@@ -14,11 +14,11 @@ from clawtrio.context.estimate import context_tokens
 from clawtrio.context.summary import summary_prompt, with_file_lists
 from clawtrio.engine.choices import is_verbose
 from clawtrio.engine.core import Compaction, Core, Trigger
-from clawtrio.engine.events import CompactionEnded, CompactionStarted, SessionChanged
 from clawtrio.engine.flush import Snapshot, flush_is_due, flush_memory
 from clawtrio.engine.summaries import summarise
 from clawtrio.envelope import Inbound
 from clawtrio.errors import ClawtrioError, InvalidRequest, Unavailable
+from clawtrio.events import CompactionEnded, CompactionStarted, SessionChanged
 from clawtrio.providers.api import OnDelta
 from clawtrio.runtimes.api import Job
 from clawtrio.storage.api import Claim
@@ -50,7 +50,7 @@ class _Draft(Struct):
 
 def take_snapshot(claim: Claim, message: Inbound, job: Job) -> Snapshot:
     branch = structs.replace(claim.branch, items=claim.branch.items.copy())
-    return Snapshot(message, job, claim.row, branch, context_tokens(branch, job.overhead_tokens))
+    return Snapshot(message, job, claim.row, branch, context_tokens(branch, job.overhead_tokens), claim.size_bytes)
 
 
 class Housekeeping:
@@ -72,7 +72,7 @@ class Housekeeping:
     def consider(self, snapshot: Snapshot) -> None:
         """Start a flush, a summary or both in the background, if they are due."""
         self._latest = snapshot
-        idle = not (self._background or self._summarising or self._draft)
+        idle = self._background is None and self._summarising is None and self._draft is None
         if idle and (flush_is_due(self._core, snapshot) or self._is_over_threshold(snapshot)):
             scope = self._background = trio.CancelScope()
             self._spawn(lambda: self._work_in_background(scope))
@@ -157,7 +157,7 @@ class Housekeeping:
         return draft.result
 
     async def _summary_in_progress(self) -> None:
-        while self._summarising:
+        while self._summarising is not None:
             await self._summarising.wait()
 
     async def _write_draft(

@@ -15,12 +15,12 @@ from clawtrio.engine.choices import checked_level, rules_for
 from clawtrio.engine.commands.call import Call, Command, Forward
 from clawtrio.engine.commands.table import find_command
 from clawtrio.engine.core import Core
-from clawtrio.engine.events import Accepted, Ended
 from clawtrio.engine.session import BusySessions, Session
 from clawtrio.engine.sessions import Sessions
 from clawtrio.engine.turn import Turn
 from clawtrio.envelope import Inbound, Outcome, QueueOptions
 from clawtrio.errors import ClawtrioError, InvalidRequest, Unavailable
+from clawtrio.events import Accepted, Ended
 from clawtrio.queue.directive import find_directive
 from clawtrio.queue.line import Place
 from clawtrio.queue.stop_words import means_stop
@@ -52,12 +52,9 @@ def interpret(message: Inbound, reset_triggers: Sequence[str], session_is_busy: 
 class Intake:
     def __init__(self, core: Core, busy: BusySessions, sessions: Sessions) -> None:
         self._core, self._busy, self._sessions = core, busy, sessions
-        self._closed = False
 
     def post(self, message: Inbound, commands: bool) -> Turn:
         core = self._core
-        if self._closed:
-            raise Unavailable("The engine has been closed.")
         self._check(message)
         if twin := core.ledger.open.get(message.run_id):
             _check_same_session(message, twin.session_key)
@@ -67,8 +64,8 @@ class Intake:
             message = interpret(message, core.config.session.reset_triggers, bool(busy and busy.has_turns))
         if len(core.ledger.open) >= core.config.own.max_pending and not message.command:
             raise Unavailable(f"{core.config.own.max_pending:,} messages are waiting already (the maxPending setting).")
-        turn = core.ledger.open[message.run_id] = Turn(message)
         session = self._busy.wake(message.session_key)
+        turn = core.ledger.open[message.run_id] = Turn(message)
         session.spawn(partial(self._admit, session, turn, session.line.join()))
         return turn
 
@@ -85,9 +82,6 @@ class Intake:
                 self._busy.wake(message.session_key).restore(message, rules_for(core, message, row))
             except ClawtrioError as error:
                 await core.ledger.end([message], "failed", reason=str(error))
-
-    def close(self) -> None:
-        self._closed = True
 
     def _check(self, message: Inbound) -> None:
         if not message.text.strip() and not message.images:

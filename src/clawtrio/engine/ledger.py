@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 
 from clawtrio.clock import Clock
 from clawtrio.engine.delivery import Delivery
-from clawtrio.engine.events import Ended, Event, Notice
 from clawtrio.engine.turn import Turn
 from clawtrio.envelope import Inbound, Outcome, Outgoing, Status
 from clawtrio.errors import ClawtrioError, StorageError
+from clawtrio.events import Ended, Event, Notice
 from clawtrio.storage.api import Storage
 
 log = logging.getLogger("clawtrio.engine")

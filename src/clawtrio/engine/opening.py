@@ -17,11 +17,11 @@ from clawtrio.engine.approvals import Approvals
 from clawtrio.engine.core import BeforeCompact, Core
 from clawtrio.engine.delivery import Delivery
 from clawtrio.engine.engine import Engine
-from clawtrio.engine.events import SessionChanged
 from clawtrio.engine.ledger import Ledger
 from clawtrio.engine.prompts import SystemPrompts
 from clawtrio.engine.watchdog import Watchdog
 from clawtrio.errors import Unavailable
+from clawtrio.events import SessionChanged
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.providers.api import Provider
 from clawtrio.providers.models import open_models
@@ -97,7 +97,7 @@ async def open_engine(
                 engine.start()
             yield engine
         finally:
-            engine._intake.close()
+            engine._busy.closed = True
             ledger.release_waiters(
                 Unavailable("The engine was closed. A message that was accepted runs at its next start.")
             )
@@ -120,4 +120,6 @@ def _with_model(overrides: Mapping[str, Any], model: str | None) -> Mapping[str,
     if model is None:
         return overrides
     agents = overrides.get("agents", {})
-    return {**overrides, "agents": {**agents, "defaults": {**agents.get("defaults", {}), "model": {"primary": model}}}}
+    defaults = agents.get("defaults", {})
+    choice = defaults["model"] if isinstance(defaults.get("model"), Mapping) else {}
+    return {**overrides, "agents": {**agents, "defaults": {**defaults, "model": {**choice, "primary": model}}}}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from clawtrio.context.silence import SilenceFilter
-from clawtrio.engine.events import Event, TextDelta, TextReset
 from clawtrio.envelope import Inbound
+from clawtrio.events import Event, TextDelta, TextReset
 
 
 class Reply:

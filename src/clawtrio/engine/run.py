@@ -13,15 +13,15 @@ from msgspec import Struct, structs
 from clawtrio.engine.choices import is_verbose, job_for
 from clawtrio.engine.conversation import LiveConversation
 from clawtrio.engine.core import Core
-from clawtrio.engine.events import Queued, SessionChanged, Started
 from clawtrio.engine.housekeeping import Housekeeping
 from clawtrio.engine.resets import fields_after_reset, has_expired, reset_policy
 from clawtrio.engine.results import Ending, first_fields, outcomes_of, row_after_run
 from clawtrio.envelope import Inbound, Outcome, Outgoing
 from clawtrio.errors import ClawtrioError, InvalidRequest, LimitReached, StorageError
+from clawtrio.events import Queued, SessionChanged, Started
+from clawtrio.messages import AssistantMessage
 from clawtrio.queue.inbox import Batch, Inbox
 from clawtrio.storage.api import Claim
-from clawtrio.transcript.messages import AssistantMessage
 
 log = logging.getLogger("clawtrio.engine")
 
@@ -57,7 +57,7 @@ class Run:
 
     @property
     def messages(self) -> Sequence[Inbound]:
-        return self.conversation.taken if self.conversation else self._batch.messages
+        return (self.conversation and self.conversation.taken) or self._batch.messages
 
     @property
     def is_active(self) -> bool:
@@ -97,7 +97,7 @@ class Run:
             try:
                 with self._scope:
                     ending = await self._attempt(held)
-            except trio.Cancelled:
+            except BaseException:  # From a batch of tools, cancellation comes as a group.
                 await self._suspend()
                 raise
             if self._scope.cancelled_caught or self.stop_reason:

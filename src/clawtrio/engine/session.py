@@ -12,12 +12,13 @@ import trio
 
 from clawtrio.engine.choices import job_for
 from clawtrio.engine.core import Core
-from clawtrio.engine.events import Queued, SessionChanged, Steered
 from clawtrio.engine.flush import Snapshot
 from clawtrio.engine.housekeeping import Compacted, Housekeeping, take_snapshot
 from clawtrio.engine.resets import fields_after_reset
 from clawtrio.engine.run import Run, StopReason
 from clawtrio.envelope import OWNER, Inbound, Sender
+from clawtrio.errors import Unavailable
+from clawtrio.events import Queued, SessionChanged, Steered
 from clawtrio.queue.inbox import Batch, Inbox
 from clawtrio.queue.line import Line
 from clawtrio.queue.settings import QueueRules
@@ -197,9 +198,12 @@ class BusySessions:
     def __init__(self, core: Core) -> None:
         self._core = core
         self.by_key: dict[str, Session] = {}
+        self.closed = False
 
     def wake(self, key: str) -> Session:
         """Must be followed at once by `spawn`, `restore` or `in_use`, whose end lets the session go idle again."""
+        if self.closed:
+            raise Unavailable("The engine has been closed.")
         if key not in self.by_key:
             self.by_key[key] = Session(self._core, key, self.by_key)
         return self.by_key[key]

@@ -13,19 +13,19 @@ from clawtrio.clock import iso_time
 from clawtrio.context.summary import branch_prompt
 from clawtrio.engine.choices import models_for, row_changes, thinking_for
 from clawtrio.engine.core import Core
-from clawtrio.engine.events import MessageAdded, SessionChanged
 from clawtrio.engine.history import visible_page
 from clawtrio.engine.housekeeping import Compacted
 from clawtrio.engine.session import BusySessions, Session
 from clawtrio.engine.summaries import summarise
 from clawtrio.errors import InvalidRequest, ModelError
+from clawtrio.events import MessageAdded, SessionChanged
+from clawtrio.messages import AssistantMessage, Text, Usage
 from clawtrio.providers.api import Model
 from clawtrio.storage.api import Claim
 from clawtrio.storage.rows import RowChanges, RowPage, SessionRow
 from clawtrio.transcript.entries import BranchSummaryEntry, CustomEntry, CustomMessageEntry, MessageEntry
 from clawtrio.transcript.file import new_entry_id
 from clawtrio.transcript.history import HistoryPage
-from clawtrio.transcript.messages import AssistantMessage, Text, Usage
 
 MAX_HISTORY_ROWS: Final = 1000
 

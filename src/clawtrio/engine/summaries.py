@@ -12,9 +12,9 @@ from clawtrio.config.resolved import Agent
 from clawtrio.context.silence import visible_text
 from clawtrio.context.summary import SUMMARY_SYSTEM_PROMPT, render, summary_budget, take_piece
 from clawtrio.engine.core import Core
-from clawtrio.errors import InvalidRequest, ModelError
+from clawtrio.errors import ModelError
+from clawtrio.messages import Message, UserMessage, text_of
 from clawtrio.providers.api import Model, OnDelta, Request
-from clawtrio.transcript.messages import Message, UserMessage, text_of
 
 SMALLEST_PIECE_TOKENS: Final = 256
 
@@ -24,7 +24,7 @@ Ask = Callable[[str, str | None], str]
 
 def preferring(core: Core, agent: Agent, ref: str | None, models: Sequence[Model]) -> list[Model]:
     """A model configured for housekeeping, with the session's own behind it so that its failure wedges nothing."""
-    with suppress(InvalidRequest):
+    with suppress(ModelError):
         if ref:
             preferred = core.models.chain(agent, ref)
             return [*preferred, *(model for model in models if model not in preferred)]

@@ -7,9 +7,9 @@ from typing import Literal
 
 import trio
 
-from clawtrio.engine.events import Accepted, Ended, Event
 from clawtrio.envelope import Inbound, Outcome
 from clawtrio.errors import ClawtrioError
+from clawtrio.events import Accepted, Ended, Event
 
 
 class Turn:
@@ -71,7 +71,7 @@ class Turn:
         self._wake_readers()
 
     def _wake_readers(self) -> None:
-        if self._news:
+        if self._news is not None:
             self._news.set()
             self._news = None
 
@@ -91,7 +91,8 @@ class _Replay:
             if turn._finished.is_set():
                 await turn.outcome()
                 raise StopAsyncIteration
-            turn._news = turn._news or trio.Event()
+            if turn._news is None:
+                turn._news = trio.Event()
             await turn._news.wait()
         await trio.lowlevel.checkpoint_if_cancelled()
         self._seen += 1

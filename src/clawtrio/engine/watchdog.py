@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from clawtrio.config.settings import Diagnostics
 from clawtrio.engine.core import Core
-from clawtrio.engine.events import Diagnostic
 from clawtrio.engine.pulse import Activity
 from clawtrio.engine.session import BusySessions, Session
+from clawtrio.events import Diagnostic
 
 log = logging.getLogger("clawtrio.diagnostics")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from clawtrio.messages import AssistantMessage, Image, Text, Thinking, ToolCall, ToolResult
 from clawtrio.providers.api import Request
 from clawtrio.providers.draft import Draft, Part
 from clawtrio.providers.faults import error_from_json
@@ -23,7 +24,6 @@ from clawtrio.providers.remote import (
     stopped_by_provider,
     thinking_budget,
 )
-from clawtrio.transcript.messages import AssistantMessage, Image, Text, Thinking, ToolCall, ToolResult
 
 MIN_THINKING_BUDGET = 1024
 

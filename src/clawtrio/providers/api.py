@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from clawtrio.transcript.messages import AssistantMessage, Cost, ModelMessage
+from clawtrio.messages import AssistantMessage, Cost, ModelMessage
 
 
 class Model(Struct, frozen=True, kw_only=True):

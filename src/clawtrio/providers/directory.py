@@ -12,9 +12,9 @@ from msgspec import structs
 from clawtrio.config.resolved import Agent, Config
 from clawtrio.config.settings import ModelSettings, Price, ProviderSettings
 from clawtrio.errors import InvalidRequest, ModelError
+from clawtrio.messages import Cost
 from clawtrio.providers.api import Model, Provider
 from clawtrio.providers.catalog import PROVIDERS, known_models
-from clawtrio.transcript.messages import Cost
 
 DEFAULT_WINDOW: Final = 200_000
 DEFAULT_MAX_TOKENS: Final = 8192

@@ -10,8 +10,8 @@ from msgspec import DecodeError
 
 from clawtrio.errors import ModelError
 from clawtrio.jsontext import decode_json, well_formed
+from clawtrio.messages import AssistantMessage, Text, Thinking, ToolCall, Usage
 from clawtrio.providers.api import Delta, Model, OnDelta
-from clawtrio.transcript.messages import AssistantMessage, Text, Thinking, ToolCall, Usage
 
 Kind = Literal["text", "thinking", "tool_call"]
 

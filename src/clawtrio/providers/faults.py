@@ -12,7 +12,7 @@ from msgspec import DecodeError
 
 from clawtrio.errors import ModelError, ModelFault
 from clawtrio.jsontext import decode_json
-from clawtrio.transcript.messages import AssistantMessage, text_of
+from clawtrio.messages import AssistantMessage, text_of
 
 MAX_MESSAGE_CHARS = 2000
 

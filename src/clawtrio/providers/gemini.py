@@ -10,6 +10,7 @@ from urllib.parse import quote
 from msgspec import Struct
 
 from clawtrio.errors import ModelError
+from clawtrio.messages import AssistantMessage, Image, Text, Thinking, ToolCall, ToolResult
 from clawtrio.providers.api import Request
 from clawtrio.providers.draft import Draft, Kind, Part
 from clawtrio.providers.faults import error_from_json
@@ -26,7 +27,6 @@ from clawtrio.providers.remote import (
     stopped_by_provider,
     thinking_budget,
 )
-from clawtrio.transcript.messages import AssistantMessage, Image, Text, Thinking, ToolCall, ToolResult
 
 FOREIGN_CALL = "skip_thought_signature_validator"
 """Google's stand-in for the signature of a call that another model made. Since Gemini 3, each call needs one."""

@@ -20,6 +20,7 @@ from clawtrio.context.mend import mend
 from clawtrio.errors import ModelError
 from clawtrio.http import HttpClient, is_loopback
 from clawtrio.jsontext import well_formed
+from clawtrio.messages import AssistantMessage, Cost, Usage
 from clawtrio.providers.api import Delta, Model, OnDelta, Provider, Request
 from clawtrio.providers.catalog import PROVIDERS
 from clawtrio.providers.credentials import Key, Keyring
@@ -27,7 +28,6 @@ from clawtrio.providers.directory import Directory
 from clawtrio.providers.failover import KEY_FAULTS, LONGEST_WAIT_S, Health, Route, retry_delay_s
 from clawtrio.providers.faults import check_answer, refuses_thinking
 from clawtrio.providers.remote import Access, Api, Remote
-from clawtrio.transcript.messages import AssistantMessage, Cost, Usage
 
 API_MODULES: Final = {
     "openai-completions": "openai_chat",

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from clawtrio.errors import ModelError
+from clawtrio.messages import AssistantMessage, Cost, Image, Text, Thinking, ToolResult, UserMessage
 from clawtrio.providers.api import Model, Request
 from clawtrio.providers.draft import Draft, Part
 from clawtrio.providers.faults import error_from_json
@@ -27,7 +28,6 @@ from clawtrio.providers.remote import (
     stopped_by_provider,
 )
 from clawtrio.providers.think_tags import TaggedText
-from clawtrio.transcript.messages import AssistantMessage, Cost, Image, Text, Thinking, ToolResult, UserMessage
 
 # A thinking block's signature is the name of the field that it came in, and it goes back in the same one.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")

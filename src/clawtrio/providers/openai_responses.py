@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from clawtrio.jsontext import decode_json
+from clawtrio.messages import AssistantMessage, Image, Text, ToolCall, ToolResult
 from clawtrio.providers.api import Request
 from clawtrio.providers.draft import Draft, Kind
 from clawtrio.providers.faults import error_from_json
@@ -26,7 +27,6 @@ from clawtrio.providers.remote import (
     sampling,
     stopped_by_provider,
 )
-from clawtrio.transcript.messages import AssistantMessage, Image, Text, ToolCall, ToolResult
 
 MIN_OUTPUT_TOKENS = 16
 

@@ -12,10 +12,10 @@ from clawtrio.clock import Clock
 from clawtrio.errors import ModelError
 from clawtrio.http import HttpClient, HttpError, Response, Unsendable
 from clawtrio.jsontext import well_formed
+from clawtrio.messages import AssistantMessage, Image
 from clawtrio.providers.api import OnDelta, Request
 from clawtrio.providers.draft import Draft
 from clawtrio.providers.faults import error_from_json, error_from_response
-from clawtrio.transcript.messages import AssistantMessage, Image
 
 Json = dict[str, Any]
 T = TypeVar("T")

@@ -8,9 +8,9 @@ from typing import Protocol
 from msgspec import Struct, json
 
 from clawtrio.context.estimate import estimate_text
+from clawtrio.messages import AssistantMessage, ModelMessage, ToolCall
 from clawtrio.providers.api import Delta, Model
 from clawtrio.tools.api import Tool
-from clawtrio.transcript.messages import AssistantMessage, ModelMessage, ToolCall
 
 
 class Job(Struct, frozen=True, kw_only=True):

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import trio
 
 from clawtrio.errors import LimitReached, ModelError
+from clawtrio.messages import AssistantMessage, ToolCall
 from clawtrio.providers.api import Request
 from clawtrio.runtimes.api import Conversation, Job
 from clawtrio.runtimes.meter import Meter
-from clawtrio.transcript.messages import AssistantMessage, ToolCall
 
 
 class EmbeddedRuntime:
@@ -53,7 +53,6 @@ class EmbeddedRuntime:
             except ModelError as error:
                 if error.fault != "overflow":
                     raise
-                conversation.take_back()
             await conversation.make_room()
 
 

@@ -7,10 +7,10 @@ from datetime import date
 
 from clawtrio.clock import Clock
 from clawtrio.errors import LimitReached
+from clawtrio.messages import AssistantMessage
 from clawtrio.providers.api import Model, OnDelta, Request
 from clawtrio.providers.models import Models
 from clawtrio.storage.api import Records
-from clawtrio.transcript.messages import AssistantMessage
 
 
 class Meter:
@@ -43,7 +43,7 @@ class Meter:
         limit_usd = self._per_day_usd
         if limit_usd is not None and (spent_usd := self._spent_usd.get(self._today(), 0.0)) >= limit_usd:
             raise LimitReached(f"Today's model calls cost ${spent_usd:.2f}, and spend.perDayUsd is ${limit_usd:.2f}.")
-        answer = await self._models.complete(list(models), request, on_delta, on_retry=on_retry, profile=profile)
+        answer = await self._models.complete(models, request, on_delta, on_retry=on_retry, profile=profile)
         if limit_usd is not None and answer.usage.cost.total:
             today = self._today()
             self._spent_usd = {today: self._spent_usd.get(today, 0.0) + answer.usage.cost.total}

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from clawtrio.envelope import Inbound
+from clawtrio.messages import Image, Text
 from clawtrio.storage.rows import SessionRow
-from clawtrio.transcript.messages import Image, Text
 
 Content = tuple[Text | Image, ...]
 

@@ -13,9 +13,9 @@ import msgspec
 import trio
 
 from clawtrio.errors import InvalidRequest, ToolError
+from clawtrio.messages import Image, Text
 from clawtrio.tools.api import Content, Tool, ToolContext
 from clawtrio.tools.schema import object_schema
-from clawtrio.transcript.messages import Image, Text
 
 Function = Callable[..., Any]
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import BinaryIO, Final
 
 from clawtrio.errors import ToolError
+from clawtrio.messages import Image, Text
 from clawtrio.tools.api import Content
 from clawtrio.tools.workspace import open_regular
-from clawtrio.transcript.messages import Image, Text
 
 MAX_LINES: Final = 2000
 MAX_CHARS: Final = 50_000

@@ -19,23 +19,15 @@ _ASK: Final = ("off", "on-miss", "always")
 
 
 def may_use(config: Config, agent: Agent, tool: Tool, *, owner: bool) -> bool:
-    if not (_permits_mcp(agent, tool) if "mcp" in tool.groups else agent.tools.permits(tool.name, tool.groups)):
+    if not agent.tools.permits(tool.name, tool.groups):
+        return False
+    if "mcp" in tool.groups and agent.settings.sandbox.mode != "off":  # Their servers run outside any sandbox.
         return False
     if tool.owner_only and not owner and not granted_to_guests(config, tool):
         return False
     if agent.workspace_access == "rw" or {"fs", "runtime", "memory"}.isdisjoint(tool.groups):
         return True
     return agent.workspace_access == "ro" and (tool.name == "read" or "memory" in tool.groups)
-
-
-def _permits_mcp(agent: Agent, tool: Tool) -> bool:
-    """OpenClaw's policies name all MCP tools at once as a plugin. Their servers run outside any sandbox."""
-
-    def named(patterns: tuple[str, ...]) -> bool:
-        as_plugin = any(pattern.strip().lower() in ("bundle-mcp", "group:plugins") for pattern in patterns)
-        return as_plugin or matches(patterns, tool.name, tool.groups)
-
-    return agent.settings.sandbox.mode == "off" and not named(agent.tools.deny) and all(map(named, agent.tools.allow))
 
 
 def granted_to_guests(config: Config, tool: Tool) -> bool:

@@ -17,6 +17,7 @@ from clawtrio.config.resolved import Agent, Config
 from clawtrio.envelope import Inbound
 from clawtrio.errors import ClawtrioError, InvalidRequest, ToolError
 from clawtrio.jsontext import well_formed
+from clawtrio.messages import Text, ToolCall, ToolResult
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.storage.api import Storage
 from clawtrio.storage.rows import SessionRow
@@ -28,7 +29,6 @@ from clawtrio.tools.memory.tools import MemoryTools
 from clawtrio.tools.processes import Processes
 from clawtrio.tools.rights import may_use
 from clawtrio.tools.secrets import masked
-from clawtrio.transcript.messages import Text, ToolCall, ToolResult
 
 if TYPE_CHECKING:
     from clawtrio.tools.mcp.tools import McpTools
@@ -75,8 +75,8 @@ class Toolbox:
             raise InvalidRequest(f"The tool name {tool.name!r} must be up to 64 ASCII letters, digits, `_` and `-`.")
         if tool.name in self._added:
             raise InvalidRequest(f"There are two tools named {tool.name!r}.")
-        if replaced := self._tools.get(tool.name):
-            tool = structs.replace(tool, groups=tool.groups or replaced.groups)
+        replaced = self._tools.get(tool.name)
+        tool = structs.replace(tool, groups=tool.groups or (replaced.groups if replaced else ("program",)))
         self._added.add(tool.name)
         self._tools[tool.name] = tool
         self._usable.clear()

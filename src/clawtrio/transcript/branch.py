@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from clawtrio.messages import Message
 from clawtrio.transcript import lenient_json
 from clawtrio.transcript.decoding import coerce, typed_message
 from clawtrio.transcript.entries import CompactionEntry, Entry, FileLists
-from clawtrio.transcript.messages import Message
 from clawtrio.transcript.scanner import BEST_ISA, COMPACTION, DAMAGED, Isa, Line, index_lines
 from clawtrio.transcript.source import Source
 from clawtrio.transcript.tree import Tree

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
-from clawtrio.transcript.messages import Message
+from clawtrio.messages import Message
 from clawtrio.transcript.scanner import BRANCH_SUMMARY, COMPACTION, CUSTOM_MESSAGE, DEEP, MESSAGE, Line
 
 S = TypeVar("S", bound=msgspec.Struct)

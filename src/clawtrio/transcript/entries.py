@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from clawtrio.transcript.messages import Image, Message, Text
+from clawtrio.messages import Image, Message, Text
 
 
 class Header(Struct, tag_field="type", tag="session", frozen=True, kw_only=True, omit_defaults=True, rename="camel"):

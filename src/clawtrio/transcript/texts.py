@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from clawtrio.messages import BashExecution, BranchSummary, CompactionSummary, Message, text_of
 from clawtrio.transcript.decoding import typed_message
-from clawtrio.transcript.messages import BashExecution, BranchSummary, CompactionSummary, Message, text_of
 from clawtrio.transcript.scanner import ENTRY_KINDS, MESSAGE, Line, lines_from
 from clawtrio.transcript.source import Source
 from clawtrio.transcript.tree import Tree

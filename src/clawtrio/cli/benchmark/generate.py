@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clawtrio.clock import iso_time
+from clawtrio.messages import AssistantMessage, Cost, Message, Text, ToolCall, ToolResult, Usage, UserMessage
 from clawtrio.transcript.entries import CompactionEntry, Header, MessageEntry
 from clawtrio.transcript.file import VERSION, encode_entries
-from clawtrio.transcript.messages import AssistantMessage, Cost, Message, Text, ToolCall, ToolResult, Usage, UserMessage
 
 START_MS = 1_780_000_000_000
 TURNS_BETWEEN_COMPACTIONS = 40

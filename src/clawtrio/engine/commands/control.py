@@ -9,7 +9,7 @@ from typing import Final
 from clawtrio.engine.commands.call import Call, Forward
 from clawtrio.errors import InvalidRequest
 from clawtrio.keys import name_of
-from clawtrio.transcript.messages import UserMessage, text_of
+from clawtrio.messages import UserMessage, text_of
 
 LISTED_ENTRIES: Final = 10
 

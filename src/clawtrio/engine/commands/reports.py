@@ -15,8 +15,8 @@ from clawtrio.engine.choices import job_for, models_for, rules_for, thinking_for
 from clawtrio.engine.commands.call import Call
 from clawtrio.engine.commands.settings import level
 from clawtrio.errors import InvalidRequest, ModelError
+from clawtrio.messages import UserMessage, text_of
 from clawtrio.providers.api import Request
-from clawtrio.transcript.messages import UserMessage, text_of
 
 
 async def status(call: Call) -> str:

@@ -10,8 +10,8 @@ from typing import Any, Final
 import msgspec
 from msgspec import Struct
 
+from clawtrio.messages import Image, Text
 from clawtrio.tools.api import Content
-from clawtrio.transcript.messages import Image, Text
 
 _IMAGE_TYPES: Final = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _MAX_IMAGE_CHARS: Final = 5_000_000

@@ -14,6 +14,7 @@ import trio
 from clawtrio.config.resolved import Agent, Config
 from clawtrio.config.settings import McpServer
 from clawtrio.errors import StorageError, ToolError
+from clawtrio.messages import Text
 from clawtrio.storage.api import Records
 from clawtrio.tools.api import Content, Tool, ToolContext
 from clawtrio.tools.mcp.server import Server
@@ -21,7 +22,6 @@ from clawtrio.tools.mcp.shapes import Listed, content_of, parameters_of, tool_na
 from clawtrio.tools.processes import Processes
 from clawtrio.tools.rights import may_use
 from clawtrio.tools.secrets import masked, refuse_mask
-from clawtrio.transcript.messages import Text
 
 _KIND: Final = "mcp-tools"
 _FIRST_START_S: Final = 3

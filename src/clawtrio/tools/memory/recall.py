@@ -13,6 +13,7 @@ from typing import Final
 from clawtrio.clock import iso_time
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ToolError, TranscriptError
+from clawtrio.messages import Text
 from clawtrio.storage.local import paths
 from clawtrio.storage.rows import SessionRow
 from clawtrio.tools.api import Content, ToolContext
@@ -20,7 +21,6 @@ from clawtrio.tools.memory.index import NOTE, Hit, SearchIndex, wrapped
 from clawtrio.tools.reading import page, show
 from clawtrio.tools.workspace import locate
 from clawtrio.transcript.branch import read_branch
-from clawtrio.transcript.messages import Text
 from clawtrio.transcript.source import open_source
 from clawtrio.transcript.texts import TextRow, read_texts
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from clawtrio.envelope import Inbound, Outcome
-from clawtrio.transcript.messages import Message, ToolResult
+from clawtrio.messages import Message, ToolResult
 
 
 class Event(Struct, frozen=True):
