@@ -1,6 +1,6 @@
 """An agent with one tool of its own, and its events as they happen.
 
-Run as it is, a scripted model plays the part. Name a real one to try that: `python order_desk.py anthropic/claude-sonnet-5`.
+A scripted model plays the part, unless you name a real one: `python order_desk.py anthropic/claude-sonnet-5`.
 It prints:
 
     [look_up_order {'number': 7}]

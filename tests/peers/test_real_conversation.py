@@ -12,7 +12,7 @@ pytestmark = pytest.mark.peers
 
 MAIN = "agent:main:main"
 APIS = ["openai-completions", "openai-responses", "anthropic-messages"]
-WORDS = "the harbour ferry leaves at nine and the baker sells warm bread to every traveller who asks politely".split()
+PROSE = "the harbour ferry leaves at nine and the baker sells warm bread to every traveller who asks politely"
 
 
 def config_for(url, api="openai-completions", window=REAL_MODEL_WINDOW, tools=("get_weather",)):
@@ -43,7 +43,9 @@ async def test_five_windows_of_conversation_go_on_through_overflows_and_summarie
         ) as engine:
             with engine.listen(seen.append):
                 for _ in range(15):
-                    outcome = await ask(engine, f"Remember this: {' '.join(rng.choices(WORDS, k=700))}. Say OK.")
+                    outcome = await ask(
+                        engine, f"Remember this: {' '.join(rng.choices(PROSE.split(), k=700))}. Say OK."
+                    )
                     assert outcome.status in ("answered", "silent"), outcome.reason
                     words_sent += 700
             row = await engine.sessions.get(MAIN)
