@@ -14,11 +14,11 @@ from pathlib import Path
 from statistics import median
 
 import trio
-from clawtrio.messages import UserMessage
 
 from clawtrio.clock import iso_time, system_clock
 from clawtrio.config.load import load_config
 from clawtrio.envelope import Inbound, Outcome
+from clawtrio.messages import UserMessage
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.storage.local.storage import open_local_storage
 from clawtrio.transcript.entries import MessageEntry
@@ -46,16 +46,14 @@ async def appends_per_s(session):
 
 
 async def compare_appends(folder):
-    line = encode_entries([entry_below(None)])
-
-    def write_and_sync(fd):
+    def write_and_sync(fd, line):
         os.write(fd, line)
         os.fdatasync(fd)
 
     async def bare(number):
         fd = os.open(folder / f"{number}.bare", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         for _ in range(APPENDS):
-            await trio.to_thread.run_sync(write_and_sync, fd)
+            await trio.to_thread.run_sync(write_and_sync, fd, encode_entries([entry_below(None)]))
         os.close(fd)
 
     async def ours(number):

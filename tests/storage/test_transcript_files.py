@@ -72,11 +72,21 @@ async def test_a_change_from_outside_between_turns_is_seen(state, change, expect
         assert await context(storage) == [*expected, "two"]
 
 
+async def test_an_edit_in_place_that_keeps_the_size_is_seen(state):
+    async with state.open() as storage:
+        path = state.transcript_of(await say(storage, MAIN, "secret"))
+        path.write_bytes(path.read_bytes().replace(b"secret", b"xxxxxx"))
+        os.utime(path, (0, path.stat().st_mtime + 1))
+        assert await context(storage) == ["xxxxxx"]
+
+
 @pytest.mark.parametrize("change", [change for change, _ in OUTSIDE_CHANGES])
 async def test_after_a_change_during_a_turn_the_file_is_what_counts(state, change):
     path = seed(state, HEADER + line("one"))
     async with state.open() as storage:
         async with storage.claim(MAIN) as claim:
+            add(claim, "before")
+            await claim.commit()
             change(path)
             add(claim, "two")
             await claim.commit()

@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Final
+from typing import Final, TypeVar
 
 import trio
 
@@ -29,6 +29,8 @@ from clawtrio.transcript.source import Source
 
 log = logging.getLogger("clawtrio.storage")
 
+T = TypeVar("T")
+
 _VERIFIED_FOR_S: Final = 1.0
 _BRANCH_OVERHEAD_BYTES: Final = 2000
 _ITEM_OVERHEAD_BYTES: Final = 500
@@ -36,22 +38,28 @@ _OF_ONE_SESSION: Final = {"sessionId": None, "sessionFile": None, "sessionStarte
 
 
 class NamedLocks:
-    """Fair locks by name. One that is free takes no memory."""
+    """Fair locks by name. One that is free takes no memory, and is taken without a pass through the scheduler."""
 
     def __init__(self) -> None:
         self._waiting: dict[str, trio.lowlevel.ParkingLot] = {}
 
-    async def acquire(self, name: str, until: ExitStack) -> bool:
+    async def acquire(self, name: str) -> bool:
         """Returns whether it had to wait."""
         if is_held := name in self._waiting:
             await self._waiting[name].park()
         else:
             self._waiting[name] = trio.lowlevel.ParkingLot()
-        until.callback(self._release, name)
         return is_held
 
-    def _release(self, name: str) -> None:
-        if not self._waiting[name].unpark():
+    async def hold(self, name: str, until: ExitStack) -> bool:
+        waited = await self.acquire(name)
+        until.callback(self.release, name)
+        return waited
+
+    def release(self, name: str) -> None:
+        if self._waiting[name]:
+            self._waiting[name].unpark()
+        else:
             del self._waiting[name]
 
 
@@ -68,7 +76,10 @@ class Claims:
         with ExitStack() as held:
             claim = LocalClaim(self, key, held)
             await claim.begin(fields or {})
-            yield claim
+            try:
+                yield claim
+            finally:
+                await claim.end()
 
     def name_of(self, row: SessionRow) -> str:
         """What a row's transcript is locked and cached under."""
@@ -89,8 +100,9 @@ class LocalClaim:
         self._agent = self._sessions.agent_for(key)
         self._table, self._clock = self._sessions.table_of(self._agent), self._sessions.clock
         self._name, self._file = "", TranscriptFile(self._table.folder)  # Until `begin` has found the real ones.
+        self._saving = f"saving {key}"  # The lock that keeps this claim's own writes apart.
         self._unsaved: list[Entry] = []
-        self._is_moved = self._is_deleted = False
+        self._is_moved = self._is_deleted = self._is_ended = False
         self._needs_start_time = False
 
     async def begin(self, fields: RowChanges) -> None:
@@ -100,7 +112,7 @@ class LocalClaim:
             old = self._table.get(db, key)
             return {key: old} if old and old.is_row else self._table.create(db, key, old, fields, self._clock())
 
-        await locks.acquire(key, self._held)
+        await locks.hold(key, self._held)
         transcript_lock = self._held.enter_context(ExitStack())
         while True:  # The row may change while we wait for its transcript.
             row = sessions.cached(key) or await sessions.write(key, ensure)
@@ -109,13 +121,20 @@ class LocalClaim:
                 break
             transcript_lock.close()
             self._name = name
-            if not await locks.acquire(name, transcript_lock):
+            if not await locks.hold(name, transcript_lock):
                 break
         self.row = row
         sessions.followers[key] = self._follow
         self._held.callback(sessions.followers.pop, key)
         await self._open()
         self._held.callback(self._put_back)
+
+    async def end(self) -> None:
+        """Wait for a write that another task began on this claim, so that the next holder is the only writer."""
+        with trio.CancelScope(shield=True):
+            await self._claims.locks.acquire(self._saving)
+        self._claims.locks.release(self._saving)
+        self._is_ended = True
 
     async def _open(self) -> None:
         file = self._claims.idle.take(self._name)
@@ -131,6 +150,7 @@ class LocalClaim:
         return TranscriptFile.open(self._table.folder, self.row, self._agent.workspace, self._clock())
 
     def _put_back(self) -> None:
+        self._file.close()
         if self._file.in_step and not (self._unsaved or self._is_moved or self._is_deleted):
             size = _BRANCH_OVERHEAD_BYTES + self.branch.size_bytes + _ITEM_OVERHEAD_BYTES * len(self.branch.items)
             self._claims.idle.put(self._name, self._file, size)
@@ -162,36 +182,43 @@ class LocalClaim:
     async def commit(
         self, changes: RowChanges | None = None, outcomes: Sequence[Outcome] = (), outbox: Sequence[Outgoing] = ()
     ) -> None:
+        with trio.CancelScope(shield=True):
+            await self._claims.locks.acquire(self._saving)
+            try:
+                await self._save_entries()
+            finally:
+                self._claims.locks.release(self._saving)
+            if changes or outcomes or outbox:
+                await self._save_rest(changes or {}, outcomes, outbox)
+
+    async def _save_entries(self) -> None:
+        if not (entries := self._unsaved.copy()):
+            return
+        if self._is_ended:
+            raise InvalidRequest(f"The claim on {self._key} has ended.")
+        lines = encode_entries(entries)
+        if self._is_moved:
+            parent_id, now = entries[0].parent_id, iso_time(self._clock())
+            lines = await self._read(lambda source: move_marker(source, parent_id, now)) + lines
+        if not self._is_deleted:
+            await on_disk(self._file.append, lines, self._header)
+        del self._unsaved[: len(entries)]
+        self._is_moved = self._is_moved and self.branch.cursor != entries[-1].id
+
+    async def _save_rest(self, changes: RowChanges, outcomes: Sequence[Outcome], outbox: Sequence[Outgoing]) -> None:
         key, table, session_id = self._key, self._table, self.row.session_id
-        start = {"sessionStartedAt": self.row.session_started_at} if self._needs_start_time else {}
+        if self._needs_start_time:
+            changes = {"sessionStartedAt": self.row.session_started_at, **changes}
 
         def write(db: sqlite3.Connection) -> Touched:
             turns.settle(db, outcomes, outbox)
             old = table.get(db, key)
             if old is None or not old.is_row or old.value["sessionId"] != session_id:
                 return {}  # A hand edit has removed the session or put another in its place, and that stands.
-            return {key: table.update(db, old, changed(old.value, {**start, **(changes or {})}), self._clock())}
+            return {key: table.update(db, old, changed(old.value, changes), self._clock())}
 
-        with trio.CancelScope(shield=True):
-            await self._save()
-            if (changes or outcomes or outbox) and not await self._sessions.write(key, write):
-                self.row = read_row(key, changed(self.row.stored, changes or {}))
-
-    async def _save(self) -> None:
-        with ExitStack() as held:
-            await self._claims.locks.acquire(f"saving {self._key}", held)
-            entries, is_moved = self.unsaved, self._is_moved
-            if not entries:
-                return
-
-            def lines(source: Source) -> bytes:
-                marker = move_marker(source, entries[0].parent_id, iso_time(self._clock())) if is_moved else b""
-                return marker + encode_entries(entries)
-
-            if not self._is_deleted:
-                await on_disk(self._file.append, self._header, lines)
-            del self._unsaved[: len(entries)]
-            self._is_moved = self._is_moved and self.branch.cursor != entries[-1].id
+        if not await self._sessions.write(key, write):
+            self.row = read_row(key, changed(self.row.stored, changes))
 
     def _header(self, parent: Path | None = None) -> Header:
         return Header(
@@ -212,7 +239,7 @@ class LocalClaim:
             self.row, self._name = row, self._claims.name_of(row)
             self._file, self._needs_start_time = TranscriptFile(Path(self._name)), False
             self._is_deleted = False
-            await self._claims.locks.acquire(self._name, self._held)
+            await self._claims.locks.hold(self._name, self._held)
 
     async def delete(self) -> list[Path]:
         def remove(db: sqlite3.Connection) -> Touched:
@@ -237,8 +264,9 @@ class LocalClaim:
             return touched
 
         with ExitStack() as held:
-            await self._claims.locks.acquire(f"saving {self._key}", held)
+            await self._claims.locks.hold(self._saving, held)
             row = await self._sessions.write(self._key, write)
+            self._file.close()
             self._unsaved.clear()
             self._is_moved = False
             try:
@@ -248,12 +276,15 @@ class LocalClaim:
                 return row, []
 
     async def branch_at(self, entry_id: str) -> Branch:
-        def read() -> Branch:
-            with reading(self._file.path) as source:
-                return read_branch(source, entry_id)
-
         await self.commit()
-        return await on_disk(read)
+        return await self._read(lambda source: read_branch(source, entry_id))
+
+    async def _read(self, read: Callable[[Source], T]) -> T:
+        def work() -> T:
+            with reading(self._file.path) as source:
+                return read(source)
+
+        return await on_disk(work)
 
     def move_to(self, branch: Branch) -> None:
         self._file.branch, self._is_moved = branch, True
@@ -266,7 +297,7 @@ class LocalClaim:
         def copy() -> None:
             with reading(path := locate(folder, parent)) as source:
                 lines = copy_branch(source, entry_id)
-            self._file.append(lambda: self._header(path), lambda _: lines)
+            self._file.append(lines, lambda: self._header(path))
             self._file.read()
 
         await on_disk(copy)

@@ -83,36 +83,42 @@ def salvage(data: bytes) -> Iterator[tuple[str, Any]]:
 
 
 def compare(db: sqlite3.Connection, table: Table, members: Iterable[tuple[str, Any]], *, while_stopped: bool) -> Edit:
-    edit = Edit(table.stamp(db))
-    rendered = _by_key(table, members)
-    edit.size = len(rendered)
+    edit, present, differing = Edit(table.stamp(db)), set[str](), dict[str, bytes]()
     query = "SELECT updated_at, trail, member FROM sessions WHERE key = ? AND store = ?"
-    for key, (time, member) in rendered.items():
+    for key, name, value in _with_keys(table, members, present):
+        try:
+            member = render(name, value)
+        except InvalidRequest as error:
+            raise Unreadable(str(error)) from error
         ours = db.execute(query, (key, table.store)).fetchone()
-        if ours is None or ours[2] != member:
-            edit.differing.append((key, member))
+        if ours is None or ours[2] != member or key in differing:
+            differing[key] = member
         if ours is not None:
-            trail = msgspec.json.decode(ours[1], type=Trail)
+            time, trail = updated_at(value), msgspec.json.decode(ours[1], type=Trail)
             # A later time than ours was set by the editor. That tells nothing, unless we could not get ahead of it.
             is_latest = time == ours[0] or (time > ours[0] and while_stopped)
             shown = trail.changed if is_latest else time if trail.first <= time <= trail.changed else 0
             if shown > edit.seen:
                 edit.seen, edit.witness = shown, key
     held = db.execute("SELECT key FROM sessions WHERE +store = ?", (table.store,))
-    edit.missing = [key for (key,) in held if key not in rendered]
+    edit.missing = [key for (key,) in held if key not in present]
+    edit.size, edit.differing = len(present), list(differing.items())
     return edit
 
 
-def _by_key(table: Table, members: Iterable[tuple[str, Any]]) -> dict[str, tuple[int, bytes]]:
-    try:
-        by_name = {name: (updated_at(value), render(name, value)) for name, value in members}
-    except InvalidRequest as error:
-        raise Unreadable(str(error)) from error
-    by_key: dict[str, tuple[int, bytes]] = {}
-    for name, found in by_name.items():
-        key = stored_key(name, table.agent) or name
-        by_key[name if key in by_name or key in by_key else key] = found
-    return by_key
+def _with_keys(table: Table, members: Iterable[tuple[str, Any]], taken: set[str]) -> Iterator[tuple[str, str, Any]]:
+    """A name such as `Main` stands for its stored form, unless the file has that too."""
+    loose = {}
+    for name, value in members:
+        if stored_key(name, table.agent) in (name, None) or not isinstance(value, dict):
+            taken.add(name)
+            yield name, name, value
+        else:
+            loose[name] = value
+    for name, value in loose.items():
+        key = stored_key(name, table.agent)
+        taken.add(key := name if key is None or key in taken else key)
+        yield key, name, value
 
 
 class Merged(msgspec.Struct):

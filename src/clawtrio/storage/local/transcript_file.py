@@ -1,4 +1,4 @@
-"""One transcript on disk. Everything here runs in a worker thread, and no file stays open."""
+"""One transcript on disk. Everything here but `close` runs in a worker thread."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from clawtrio.clock import iso_time
 from clawtrio.storage.local import disk
@@ -20,7 +21,12 @@ from clawtrio.transcript.source import BytesSource, FileSource, Source
 
 log = logging.getLogger("clawtrio.storage")
 
-_Version = tuple[int, int, int] | None
+
+class _Version(NamedTuple):
+    inode: int
+    size: int
+    mtime_ns: int | None
+    """None from an append until the file is closed, which saves each append a system call."""
 
 
 @contextmanager
@@ -46,8 +52,10 @@ class TranscriptFile:
         self.in_step = True
         """False once somebody else is known to have changed the file, so that `branch` no longer says what it holds."""
         self.verified_at = float("-inf")
-        self._version: _Version = None
+        self._version: _Version | None = None
         self._failed_write: tuple[int, int] | None = None
+        self._fd: int | None = None
+        self._ends_cleanly = True
 
     @classmethod
     def open(cls, folder: Path, row: SessionRow, cwd: Path, now: int) -> TranscriptFile:
@@ -72,46 +80,66 @@ class TranscriptFile:
         with reading(self.path) as source:
             header = read_header(source)
             self.started_at = epoch_ms(header.timestamp) if header else None
-            self.branch, self.in_step = read_branch(source), True
+            self.branch, self.in_step, self._ends_cleanly = read_branch(source), True, ends_cleanly(source)
 
     def is_unchanged(self) -> bool:
-        with suppress(OSError):
-            return self._version == self._version_on_disk()
-        return False
+        try:
+            return self._expects(self._version_on_disk())
+        except OSError:
+            return False
 
-    def _version_on_disk(self) -> _Version:
+    def _expects(self, found: _Version | None) -> bool:
+        return self._version == found or (found is not None and self._version == (found.inode, found.size, None))
+
+    def _version_on_disk(self) -> _Version | None:
         try:
             return _version(self.path.lstat())
         except FileNotFoundError:
             return None
 
-    def append(self, header: Callable[[], Header], lines: Callable[[Source], bytes]) -> None:
+    def append(self, lines: bytes, header: Callable[[], Header]) -> None:
         """Add lines durably. After a failure none of them is left, at the latest when the next call begins."""
-        if self._version is None or not self.path.exists():
+        fd = self._fd
+        if fd is None or self._version is None or not self.is_unchanged():
+            fd = self._reopen()
+        assert self._version is not None
+        inode, size, _ = self._version
+        if not size:
+            lines = encode_entries([first := header()]) + lines
+            self.started_at = epoch_ms(first.timestamp)
+        elif not self._ends_cleanly:
+            lines = b"\n" + lines
+        try:
+            disk.write(fd, lines)
+            disk.sync(fd)
+            if not size:
+                disk.sync_folder(self.path.parent)
+        except OSError:
+            # After a failed sync the kernel may never write these bytes, though reads show them.
+            self._failed_write = (inode, size)
+            with suppress(OSError):
+                self._take_back(fd)
+            self.close()
+            raise
+        self._version, self._ends_cleanly = _Version(inode, size + len(lines), None), True
+
+    def _reopen(self) -> int:
+        self.close()
+        try:
+            fd = disk.open_private(self.path, os.O_RDWR | os.O_APPEND)
+        except FileNotFoundError:
             disk.make_folder(self.path.parent)
-        with disk.opened(self.path, os.O_RDWR | os.O_APPEND) as fd:
+            fd = disk.open_private(self.path, os.O_RDWR | os.O_APPEND)
+        try:
             self._take_back(fd)
-            found, source = os.fstat(fd), FileSource(fd)
-            if self._version != _version(found) and (self._version or found.st_size):
-                self.in_step = False
-            data = lines(source)
-            if not source.size:
-                data = encode_entries([first := header()]) + data
-                self.started_at = epoch_ms(first.timestamp)
-            elif not ends_cleanly(source):
-                data = b"\n" + data
-            try:
-                disk.write(fd, data)
-                disk.sync(fd)
-                if not source.size:
-                    disk.sync_folder(self.path.parent)
-            except OSError:
-                # After a failed sync the kernel may never write these bytes, though reads show them.
-                self._failed_write = (found.st_ino, source.size)
-                with suppress(OSError):
-                    self._take_back(fd)
-                raise
-            self._version = _version(os.fstat(fd))
+            found = os.fstat(fd)
+            if not self._expects(_version(found)) and (self._version or found.st_size):
+                self.in_step, self._ends_cleanly = False, ends_cleanly(FileSource(fd))
+        except BaseException:
+            os.close(fd)
+            raise
+        self._fd, self._version = fd, _version(found)
+        return fd
 
     def _take_back(self, fd: int) -> None:
         if self._failed_write is not None:
@@ -120,6 +148,16 @@ class TranscriptFile:
                 disk.truncate(fd, size)
             self._failed_write = None
 
+    def close(self) -> None:
+        """Everything is synced by now, so this does not wait for the disk."""
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            with suppress(OSError):
+                if self._expects(found := _version(os.fstat(fd))):
+                    self._version = found
+            with suppress(OSError):
+                os.close(fd)
+
 
 def _version(found: os.stat_result) -> _Version:
-    return found.st_ino, found.st_size, found.st_mtime_ns
+    return _Version(found.st_ino, found.st_size, found.st_mtime_ns)
