@@ -1,0 +1,47 @@
+"""The options that commands share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+state_dir_option = click.option(
+    "--state-dir", type=click.Path(file_okay=False, path_type=Path), help="In place of ~/.openclaw."
+)
+port_option = click.option(
+    "--port", type=click.IntRange(1, 65_535), envvar="OPENCLAW_GATEWAY_PORT", help="The gateway's, if not the config's."
+)
+
+
+def with_config(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Add `--state-dir` and `--port`, and pass the loaded `Config` as the first argument."""
+
+    @state_dir_option
+    @port_option
+    @functools.wraps(function)
+    def load_and_call(state_dir: Path | None, port: int | None, **options: Any) -> Any:
+        from clawtrio.config.load import load_config
+
+        return function(load_config(state_dir, {"gateway": {"port": port}} if port else {}), **options)
+
+    return load_and_call
+
+
+class GroupWithDefault(click.Group):
+    """`clawtrio sessions --json` is `clawtrio sessions list --json`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        is_bare = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
+        return super().parse_args(ctx, ["list", *args] if is_bare and not ctx.resilient_parsing else args)
+
+
+def message_text(given: str) -> str:
+    """`-` stands for standard input."""
+    if given != "-":
+        return given
+    return click.get_binary_stream("stdin").read().decode("utf-8-sig", "replace").replace("\r\n", "\n")

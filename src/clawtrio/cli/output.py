@@ -1,0 +1,71 @@
+"""How commands print. Whatever was stored or streamed is text here, and cannot drive the terminal."""
+
+from __future__ import annotations
+
+import re
+import time
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Final
+
+import click
+import msgspec
+
+from clawtrio.cli.benchmark.display import printable
+from clawtrio.jsontext import well_formed
+
+_C1_CONTROLS: Final = re.compile(rb"\xc2([\x80-\x9f])")
+_AGES: Final = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
+
+
+def say(text: str = "") -> None:
+    click.echo(printable(well_formed(text)))
+
+
+def print_json(value: object) -> None:
+    encoded = msgspec.json.format(msgspec.json.encode(value, enc_hook=lambda path: well_formed(str(path))))
+    click.echo(_C1_CONTROLS.sub(lambda found: rb"\u%04x" % ord(found[1]), encoded))
+
+
+def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that begins with `>` sets its column to the right. None is an empty cell."""
+    cells = [[name.lstrip(">") for name in heading], *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+
+    def padded(text: str, name: str, width: int) -> str:
+        padding = " " * (width - _width(text))
+        return padding + text if name.startswith(">") else text + padding
+
+    head, *body = ("  ".join(map(padded, row, heading, widths)).rstrip() for row in cells)
+    click.secho(head, bold=True)
+    say("\n".join(body))
+
+
+def print_fields(**fields: object) -> None:
+    """One a line, without those that are None."""
+    named = {name.replace("_", " ").capitalize(): value for name, value in fields.items() if value is not None}
+    width = max(map(len, named))
+    say("\n".join(f"{name:{width}}  {_cell(value)}" for name, value in named.items()))
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else re.sub(r"[\n\t]", " ", str(value))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text if not unicodedata.combining(char))
+
+
+def one_line(text: str, max_chars: int) -> str:
+    line = " ".join(text.lstrip()[: 8 * max_chars].split())
+    return line if len(line) <= max_chars else line[: max_chars - 1] + "…"
+
+
+def duration(ms: float) -> str:
+    return next((f"{ms // 1000 // seconds:.0f} {unit}" for unit, seconds in _AGES if ms >= seconds * 1000), "0 s")
+
+
+def ago(epoch_ms: int | None) -> str:
+    return f"{duration(time.time() * 1000 - epoch_ms)} ago" if epoch_ms else ""

@@ -1,0 +1,68 @@
+"""How a command reaches the gateway. Trio is imported only once there is something to ask."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from clawtrio.config.resolved import Config
+
+if TYPE_CHECKING:
+    from clawtrio.gateway.client import Client
+    from clawtrio.gateway.hub import Gateway
+
+    Service = Callable[[Gateway], AbstractAsyncContextManager[object]]
+
+T = TypeVar("T")
+
+
+def gateway_pid(config: Config) -> int | None:
+    """The process that holds the state directory, if one does."""
+    try:
+        with (config.own_dir / "lock").open("rb") as lock:
+            pid = int(lock.read(16))
+            os.kill(pid, 0)  # First, so that the probe below is not in the way of a gateway that is starting.
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return pid
+    except (OSError, ValueError):
+        pass
+    return None
+
+
+def ask(config: Config, method: str, params: Mapping[str, Any] | None = None, service: Service | None = None) -> Any:
+    """Call one method and return its payload. Params that are None are left out."""
+    return converse(config, lambda client: client.call(method, params), service)
+
+
+def converse(config: Config, talk: Callable[[Client], Awaitable[T]], service: Service | None = None) -> T:
+    """Run `talk` with a client of `reach`."""
+    import trio
+
+    async def connect_and_talk() -> T:
+        async with reach(config, service) as client:
+            return await talk(client)
+
+    return trio.run(connect_and_talk)
+
+
+@asynccontextmanager
+async def reach(config: Config, service: Service | None = None, *, with_events: bool = False) -> AsyncIterator[Client]:
+    """A client of the running gateway or, without one, of a private gateway in this process whose engine is paused.
+
+    The private one has the built-in methods. `service` is entered on it to add more, and is not used otherwise.
+    """
+    from clawtrio.gateway.client import open_client
+
+    if gateway_pid(config):
+        async with open_client(config, with_events=with_events) as client:
+            yield client
+    else:
+        from clawtrio.cli.private_gateway import open_private_gateway
+
+        async with open_private_gateway(config, service) as private:
+            async with open_client(private, with_events=with_events) as client:
+                yield client
