@@ -1,5 +1,6 @@
 """What every implementation of `Storage` must do. Another joins by adding itself to the `reopen` fixture."""
 
+import msgspec
 import pytest
 import trio
 import trio.testing
@@ -79,8 +80,11 @@ async def test_records(reopen):
         for kind, record_id, value in [("a", "1", {"n": 1}), ("a", "2", 0), ("a", "3", 3), ("b", "1", Route(to="x"))]:
             await storage.records.put(kind, record_id, value)
         await storage.records.put("a", "3", None)
-        with pytest.raises(InvalidRequest):
-            await storage.records.put("a", "4", object())
+        for bad in (object(), msgspec.Raw(b"{")):
+            with pytest.raises(InvalidRequest):
+                await storage.records.put("a", "4", bad)
+            with pytest.raises(InvalidRequest):
+                await storage.patch(MAIN, {"odd": bad})
     async with reopen() as storage:
         assert await storage.records.all("a") == {"1": {"n": 1}, "2": 0}
         assert await storage.records.get("b", "1") == {"to": "x"}

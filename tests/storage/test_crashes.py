@@ -1,4 +1,4 @@
-"""A crash, and then a failure, at every step of each kind of write."""
+"""A crash, and then a failure, at every step of each kind of write. Time stands still: no upkeep runs."""
 
 import json
 from contextlib import suppress
@@ -43,12 +43,12 @@ async def crash_two_turns(state):
             assert list(state.sessions.glob("*.jsonl")) == [state.transcript_of(row)], crash
 
 
-async def test_a_crash_in_a_turn_loses_nothing_acknowledged(state):
+async def test_a_crash_in_a_turn_loses_nothing_acknowledged(state, mock_clock):
     await crash_two_turns(state)
 
 
 @pytest.mark.parametrize("step", ["sync", "sync_folder"])
-async def test_the_crashes_would_show_a_missing_sync(state, monkeypatch, step):
+async def test_the_crashes_would_show_a_missing_sync(state, mock_clock, monkeypatch, step):
     monkeypatch.setattr(
         CrashingDisk,
         "around",
@@ -59,7 +59,7 @@ async def test_the_crashes_would_show_a_missing_sync(state, monkeypatch, step):
 
 
 @pytest.mark.parametrize("action", ["restart", "delete"])
-async def test_a_crash_in_a_reset_leaves_the_old_session_or_a_new_one_and_the_transcript(state, action):
+async def test_a_crash_in_a_reset_leaves_the_old_session_or_a_new_one_and_the_transcript(state, mock_clock, action):
     async with state.open() as storage:
         old = await say(storage, MAIN, "one")
     original, done = state.transcript_of(old).read_bytes(), []
@@ -77,7 +77,7 @@ async def test_a_crash_in_a_reset_leaves_the_old_session_or_a_new_one_and_the_tr
         assert not crash.note or (not is_old and kept.suffix != ".jsonl"), crash
 
 
-async def test_a_crash_in_an_upgrade_keeps_the_conversation_and_the_original(state):
+async def test_a_crash_in_an_upgrade_keeps_the_conversation_and_the_original(state, mock_clock):
     state.write_store({MAIN: {"sessionId": "old"}})
     (state.sessions / "old.jsonl").write_bytes(VERSION_1)
     with CrashingDisk(state.path) as crashing:
@@ -90,7 +90,7 @@ async def test_a_crash_in_an_upgrade_keeps_the_conversation_and_the_original(sta
         assert json.loads((state.sessions / "old.jsonl").read_bytes().splitlines()[0])["version"] == 3, crash
 
 
-async def test_a_crash_in_a_store_rewrite_leaves_a_whole_file_that_is_taken_for_no_edit(state, monkeypatch):
+async def test_a_crash_in_a_store_rewrite_leaves_a_whole_file_that_is_taken_for_no_edit(state, mock_clock, monkeypatch):
     async with state.open() as storage:
         await storage.patch(MAIN, {"label": "old"})
     async with state.open() as storage:
@@ -111,7 +111,7 @@ async def test_a_crash_in_a_store_rewrite_leaves_a_whole_file_that_is_taken_for_
 
 @pytest.mark.parametrize("failures", [1, 2, 100])
 @pytest.mark.parametrize("before", [[], ["one"]], ids=["new", "existing"])
-async def test_after_a_failed_commit_the_next_writes_each_entry_once(state, before, failures):
+async def test_after_a_failed_commit_the_next_writes_each_entry_once(state, mock_clock, before, failures):
     async with state.open() as storage:
         for passing in count():
             await say(storage, key := f"agent:main:{passing}", *before)
@@ -131,7 +131,7 @@ async def test_after_a_failed_commit_the_next_writes_each_entry_once(state, befo
     assert passing >= 3
 
 
-async def test_a_message_that_could_not_be_stored_is_not_held(state):
+async def test_a_message_that_could_not_be_stored_is_not_held(state, mock_clock):
     async with state.open() as storage:
         with FailingDisk(), pytest.raises(StorageError, match="disk is full"):
             await storage.accept(message("a"))
@@ -139,7 +139,7 @@ async def test_a_message_that_could_not_be_stored_is_not_held(state):
         assert await storage.accept(message("a")) is None
 
 
-async def test_a_store_that_could_not_be_rewritten_catches_up(state):
+async def test_a_store_that_could_not_be_rewritten_catches_up(state, mock_clock):
     for passing in count():
         async with state.open() as storage:
             await storage.patch(MAIN, {"label": str(passing)})
@@ -152,7 +152,7 @@ async def test_a_store_that_could_not_be_rewritten_catches_up(state):
             break
 
 
-async def test_a_warm_turn_is_three_syncs_in_three_thread_hops(state, monkeypatch):
+async def test_a_warm_turn_is_three_syncs_in_three_thread_hops(state, mock_clock, monkeypatch):
     hops, real = [], trio.to_thread.run_sync
     async with state.open() as storage:
         await say(storage, MAIN, "one")

@@ -8,7 +8,6 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-import tracemalloc
 from contextlib import closing
 from pathlib import Path
 
@@ -197,16 +196,12 @@ async def test_nothing_in_memory_grows_with_the_number_of_keys(state, autojump_c
             await storage.row(f"agent:main:never-{n}")
             await context(storage, f"agent:main:{n}")
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        return sys.getallocatedblocks()
 
     monkeypatch.setattr("clawtrio.storage.local.sessions._CACHE_BYTES", 20_000)
-    tracemalloc.start()
-    try:
-        async with state.open(clawtrio={"contextCacheMb": 0.02}) as storage:
-            warm = await use(range(250))
-            assert await use(range(250, 600)) - warm < 20_000
-    finally:
-        tracemalloc.stop()
+    async with state.open(clawtrio={"contextCacheMb": 0.02}) as storage:
+        warm = await use(range(200))
+        assert await use(range(200, 1200)) - warm < 700  # Less than one object for each key.
 
 
 def files_of(state):

@@ -106,6 +106,17 @@ async def test_rows_as_people_write_them(state, text):
     assert state.read_store()[MAIN]["sessionId"] == row.session_id
 
 
+@pytest.mark.parametrize("spell", [" {} ".format, "{}/".format])
+async def test_slips_in_an_edit_cost_no_conversation(state, storage, autojump_clock, spell):
+    await say(storage, MAIN, "one")
+    rows = await opened_in_editor(state)
+    rows[MAIN] |= {"sessionId": spell(rows[MAIN]["sessionId"]), "queueCap": "12", "inputTokens": 12.0}
+    del rows[MAIN]["sessionFile"]
+    await save(state, rows)
+    row = await storage.row(MAIN)
+    assert (row.queue_cap, row.input_tokens, await context(storage)) == (12, 12, ["one"])
+
+
 async def test_an_edit_wins_and_is_announced(state, storage, autojump_clock):
     changes = []
     storage.watch_rows(lambda *change: changes.append(change))

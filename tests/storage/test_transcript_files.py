@@ -122,7 +122,9 @@ def test_the_name_of_a_transcript(session_file, name):
     assert transcript_name(Path("/state/sessions"), {"sessionId": "abc", "sessionFile": session_file}) == name
 
 
-@pytest.mark.parametrize("session_file", ["abc.jsonl", "link.jsonl", "folder/secret.jsonl", "pipe.jsonl"])
+@pytest.mark.parametrize(
+    "session_file", ["abc.jsonl", "link.jsonl", "folder/secret.jsonl", "pipe.jsonl", "sessions.json/x.jsonl"]
+)
 async def test_no_link_leads_outside(state, tmp_path, session_file):
     (secret := tmp_path / "secret.jsonl").write_bytes(HEADER + line("secret"))
     seed(state, b"", sessionFile=session_file).unlink()
@@ -154,7 +156,7 @@ async def test_a_long_thread_id_still_makes_a_name_that_can_be_archived(state):
     assert archive.name == f"{Path(row.session_file).name}.deleted.2027-01-15T08-00-00.000Z"
 
 
-async def test_branches_are_cached_within_a_bound_and_no_file_stays_open(state):
+async def test_branches_are_cached_within_a_bound_and_no_file_stays_open(state, mock_clock):
     async def branch_of(key):
         async with storage.claim(key) as claim:
             return claim.branch

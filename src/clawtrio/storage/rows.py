@@ -17,7 +17,7 @@ _OLD_NAMES: Final = {"provider": "channel", "lastProvider": "lastChannel", "room
 
 
 class SessionRow(Struct, frozen=True, kw_only=True, rename="camel"):
-    """The fields that clawtrio acts on. One that a hand edit gave the wrong type reads as absent."""
+    """The fields that clawtrio acts on. One that a hand edit made meaningless reads as absent."""
 
     key: str
     stored: dict[str, Any]
@@ -100,15 +100,15 @@ def read_row(key: str, stored: dict[str, Any]) -> SessionRow:
     """The typed view of a row that has a session id."""
     required = {"key": key, "stored": stored, "sessionId": stored["sessionId"]}
     try:
-        return msgspec.convert(stored | required, SessionRow)
+        return msgspec.convert(stored | required, SessionRow, strict=False)
     except msgspec.ValidationError:
         usable = {name: value for name, value in stored.items() if _fits(name, value)}
-        return msgspec.convert(usable | required, SessionRow)
+        return msgspec.convert(usable | required, SessionRow, strict=False)
 
 
 def _fits(name: str, value: Any) -> bool:
     try:
-        msgspec.convert({"key": "", "stored": {}, "sessionId": "", name: value}, SessionRow)
+        msgspec.convert({"key": "", "stored": {}, "sessionId": "", name: value}, SessionRow, strict=False)
     except msgspec.ValidationError:
         return False
     return True

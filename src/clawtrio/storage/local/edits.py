@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import logging
 import re
 import sqlite3
 import uuid
@@ -15,8 +16,10 @@ import msgspec
 from clawtrio.errors import InvalidRequest
 from clawtrio.jsontext import decode_json
 from clawtrio.storage.local.merge import Trail, merge_row, updated_at
-from clawtrio.storage.local.table import Table, Touched, parse, render, stored_key
+from clawtrio.storage.local.table import Held, Table, Touched, parse, render, stored_key
 from clawtrio.storage.rows import is_session_id
+
+log = logging.getLogger("clawtrio.storage")
 
 # SQLite splits the file, because it does so without the GIL.
 _SPLIT: Final = """
@@ -58,6 +61,7 @@ def split(db: sqlite3.Connection, data: bytes) -> Iterator[tuple[str, Any]]:
         if isinstance(error, sqlite3.Error) and error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
             raise
         raise Unreadable(_fault_in(data) or str(error)) from error
+    db.execute(_SPLIT, (b"{}",))  # The statement is cached, and would keep its copy of the file.
 
 
 def _fault_in(data: bytes) -> str | None:
@@ -137,8 +141,9 @@ def take_rows(db: sqlite3.Connection, table: Table, rows: Sequence[tuple[str, by
             merged.overruled.append(key)
             continue
         if isinstance(edited, dict):
+            value = _with_usable_id(key, edited, old)
             if old and old.is_row:
-                value = merge_row(old.value, trail, edited, seen)
+                value = merge_row(old.value, trail, value, seen)
             if not is_session_id(value.get("sessionId")):
                 stamp = table.next_stamp(db, now)
                 named = value | {"sessionId": str(uuid.uuid4()), "updatedAt": max(stamp, updated_at(value) + 1)}
@@ -151,6 +156,17 @@ def take_rows(db: sqlite3.Connection, table: Table, rows: Sequence[tuple[str, by
             if old is None or old.value != value:
                 merged.touched[key] = held
     return merged
+
+
+def _with_usable_id(key: str, row: dict[str, Any], old: Held | None) -> dict[str, Any]:
+    """A slip in a session id must not cost the conversation. An id that was blanked on purpose stays so."""
+    written = row.get("sessionId")
+    if not written or is_session_id(written):
+        return row
+    if is_session_id(trimmed := str(written).strip()):
+        return row | {"sessionId": trimmed}
+    log.warning("The sessionId of %s cannot be part of a file name, so it is not used: %.200r", key, written)
+    return row | {"sessionId": old.value["sessionId"]} if old and old.is_row else row
 
 
 def drop_rows(db: sqlite3.Connection, table: Table, missing: Sequence[str], seen: int) -> Merged:

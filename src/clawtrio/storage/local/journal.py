@@ -79,7 +79,7 @@ class Journal:
         self._waiting.append(job)
         with trio.CancelScope(shield=True):
             if self._busy:
-                await job.woken.wait()
+                await self._wait(job)
             if not job.done:
                 await self._lead()
         if isinstance(job.error, OSError | sqlite3.Error):
@@ -87,6 +87,21 @@ class Journal:
         if job.error is not None:
             raise job.error
         return job.result
+
+    async def _wait(self, job: _Job[Any]) -> None:
+        try:
+            await job.woken.wait()
+        except KeyboardInterrupt:  # It passes the shield. The lead must not be handed to a task that has left.
+            if job in self._waiting:
+                self._waiting.remove(job)
+                if job.woken.is_set():
+                    self._pass_lead()
+            raise
+
+    def _pass_lead(self) -> None:
+        self._busy = bool(self._waiting)
+        if self._waiting:
+            self._waiting[0].woken.set()
 
     async def _lead(self) -> None:
         self._busy = True
@@ -105,9 +120,7 @@ class Journal:
             for job in group:
                 job.done = True
                 job.woken.set()
-            self._busy = bool(self._waiting)
-            if self._waiting:
-                self._waiting[0].woken.set()
+            self._pass_lead()
 
     def _run_group(self, group: list[_Job[Any]]) -> None:
         try:
@@ -163,7 +176,8 @@ class Journal:
             try:
                 return await on_disk(self._read, reader, work)
             except Exception as error:
-                if self._is_loaded and not schema.is_damage(error.__cause__ or error):
+                cause = error.__cause__ if isinstance(error, StorageError) else error
+                if self._is_loaded and not schema.is_damage(cause):
                     raise
         return await self.write(work)  # The writer meets the same damage, and mends it.
 

@@ -72,9 +72,10 @@ def transcript_name(folder: Path, stored: Mapping[str, Any]) -> str:
 
 def locate(folder: Path, row: SessionRow) -> Path | None:
     """The real path of a row's transcript, which need not exist. None if a link or a folder is in the way."""
-    root = os.path.realpath(folder)
+    root = Path(os.path.realpath(folder))
     for name in (transcript_name(folder, row.stored), f"{row.session_id}.jsonl"):
         path = Path(os.path.realpath(folder / name))
-        if path.is_relative_to(root) and path.suffix == ".jsonl" and (path.is_file() or not os.path.lexists(path)):
+        is_free = not os.path.lexists(path) and (path.parent == root or path.parent.is_dir())
+        if path.is_relative_to(root) and path.suffix == ".jsonl" and (is_free or path.is_file()):
             return path
     return None

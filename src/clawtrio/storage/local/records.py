@@ -12,7 +12,7 @@ import msgspec
 from clawtrio.jsontext import well_formed
 from clawtrio.storage.local import disk
 from clawtrio.storage.local.journal import Journal
-from clawtrio.storage.local.turns import encode
+from clawtrio.storage.local.turns import encode, encode_checked
 
 
 class JournalRecords:
@@ -38,7 +38,7 @@ class JournalRecords:
         values: tuple[str | bytes, ...] = (kind, well_formed(record_id))
         statement = "DELETE FROM records WHERE kind = ? AND id = ?"
         if value is not None:
-            statement, values = "INSERT OR REPLACE INTO records VALUES (?, ?, ?)", (*values, encode(value))
+            statement, values = "INSERT OR REPLACE INTO records VALUES (?, ?, ?)", (*values, encode_checked(value))
         await self._journal.write(lambda db: db.execute(statement, values).close())
         self._is_spare_behind = True
 

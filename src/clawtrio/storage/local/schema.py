@@ -86,7 +86,7 @@ def check_version(db: sqlite3.Connection, path: Path) -> int:
     return version
 
 
-def is_damage(error: BaseException) -> bool:
+def is_damage(error: BaseException | None) -> bool:
     if isinstance(error, JournalGone | msgspec.DecodeError | UnicodeDecodeError):  # Nothing but JSON is ever stored.
         return True
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)

@@ -137,7 +137,7 @@ class StoreFile:
         draft, target, stamp, signature, size = await journal.read(self._write_draft, slow=True)
         try:
             # In the journal first, or after a crash our own copy would be taken for an edit.
-            await journal.write(lambda db: self.note_copy(db, signature, stamp, placed=None))
+            await journal.write(lambda db: self.note_copy(db, signature, stamp, placed=look.signature is not None))
             if await on_disk(self._put_in_place, draft, target, look.signature) and look.signature is None:
                 await journal.write(lambda db: self._note_placed(db, True))
         finally:
@@ -154,7 +154,7 @@ class StoreFile:
             disk.put_in_place(draft, target)
         return is_unedited
 
-    def note_copy(self, db: sqlite3.Connection, signature: str | None, stamp: int, *, placed: bool | None) -> None:
+    def note_copy(self, db: sqlite3.Connection, signature: str | None, stamp: int, *, placed: bool) -> None:
         store = self.place.id
         if signature is not None:
             db.execute("INSERT INTO copies (store, stamp, signature) VALUES (?, ?, ?)", (store, stamp, signature))
@@ -163,8 +163,7 @@ class StoreFile:
             " (SELECT seq FROM copies WHERE store = ? ORDER BY seq DESC LIMIT -1 OFFSET ?)",
             (store, _COPIES_REMEMBERED),
         )
-        if placed is not None:
-            self._note_placed(db, placed)
+        self._note_placed(db, placed)
 
     def _note_placed(self, db: sqlite3.Connection, placed: bool) -> None:
         db.execute("UPDATE stores SET placed = ? WHERE id = ?", (placed, self.place.id))

@@ -13,7 +13,7 @@ from clawtrio import keys
 from clawtrio.errors import InvalidRequest
 from clawtrio.storage.local.merge import Trail, updated_at
 from clawtrio.storage.local.paths import StorePlace, new_transcript_name, transcript_name
-from clawtrio.storage.local.turns import encode
+from clawtrio.storage.local.turns import encode_checked
 from clawtrio.storage.rows import RowChanges, SessionRow, changed, is_session_id, read_row, with_current_names
 
 _NAME_FIELDS: Final = ("sessionId", "displayName", "label", "subject", "groupChannel")
@@ -41,7 +41,7 @@ Touched = dict[str, Held | None]
 
 def render(name: str, value: Any) -> bytes:
     """One member of the file's object, indented as it stands there."""
-    member = msgspec.json.format(encode({name: value}), indent=2)[2:-2]
+    member = msgspec.json.format(encode_checked({name: value}), indent=2)[2:-2]
     if _TOO_DEEP in member:
         raise InvalidRequest(f"The row of {name} is nested more than {_MAX_DEPTH} levels deep.")
     return member

@@ -26,6 +26,15 @@ def encode(value: Any) -> bytes:
         raise InvalidRequest(f"This value cannot be stored as JSON: {error}") from error
 
 
+def encode_checked(value: Any) -> bytes:
+    """For values of any type. JSON that does not parse, as `msgspec.Raw` can hold, would later pass for damage."""
+    try:
+        msgspec.json.decode(data := encode(value))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidRequest(f"This value cannot be stored as JSON: {error}") from error
+    return data
+
+
 def _read(found: sqlite3.Cursor, kind: type[T]) -> list[T]:
     """SQLite does not notice damage inside a value. One that is unreadable must not hold up the others."""
     values = []

@@ -28,7 +28,7 @@ _TOMBSTONE_DAYS: Final = 7
 _REMOVALS_PER_WRITE: Final = 100
 _LASTING: Final = ("main", "global")
 _UUID: Final = "????????-????-????-????-????????????"
-_ONE_OFF_RUNS: Final = ("agent:*:cron:*:run:*", f"agent:*:hook:{_UUID}", "agent:*:subagent:*")
+_ONE_OFF_RUNS: Final = ("agent:*:cron:*:run:*", f"agent:*:cron:{_UUID}", f"agent:*:hook:{_UUID}", "agent:*:subagent:*")
 
 
 async def repeat(work: Callable[[], Awaitable[None]], first_s: float, every_s: float) -> None:
@@ -84,7 +84,7 @@ class Upkeep:
     async def _expire_runs(self, table: Table, before: int) -> None:
         query = (
             "SELECT key FROM sessions WHERE updated_at BETWEEN 1 AND ? AND store = ? AND agent IS NOT NULL"
-            " AND (key GLOB ? OR key GLOB ? OR key GLOB ?)"
+            " AND (key GLOB ? OR key GLOB ? OR key GLOB ? OR key GLOB ?)"
         )
         values = (before, table.store, *_ONE_OFF_RUNS)
 
