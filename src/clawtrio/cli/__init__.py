@@ -8,6 +8,8 @@ import sys
 from clawtrio import __version__
 
 COMMANDS = {
+    "chat": "Chat in the terminal",
+    "agent": "Send one message and print the reply",
     "gateway": "Run the gateway",
     "transcript": "Read a transcript's context or token totals",
     "bench": "Measure how fast transcripts are read",
@@ -98,5 +100,6 @@ def _report(error: BaseException) -> int:
         message = str(error)
         if isinstance(error, OSError) and error.strerror:
             message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-        print(f"clawtrio: {message}", file=sys.stderr)
+        harmless = "".join(char if char.isprintable() or char == "\n" else "\ufffd" for char in message)
+        print(f"clawtrio: {harmless}", file=sys.stderr)
     return EXIT_CODES[kind]

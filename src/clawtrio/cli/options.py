@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from clawtrio.config.resolved import Config
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 state_dir_option = click.option(
@@ -44,4 +48,17 @@ def message_text(given: str) -> str:
     """`-` stands for standard input."""
     if given != "-":
         return given
-    return click.get_binary_stream("stdin").read().decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    return sys.stdin.buffer.read().decode("utf-8-sig", "replace").replace("\r\n", "\n")
+
+
+session_option = click.option("-s", "--session", default="main", metavar="KEY", help="In place of the main session.")
+agent_option = click.option("--agent", metavar="ID", help="In place of the default agent.")
+
+
+def session_key(config: Config, written: str, agent: str | None = None) -> str:
+    """The full key. Raises `InvalidRequest` for an agent that is not configured."""
+    from clawtrio import keys
+
+    key = keys.canonical_key(written, config.agent(agent or config.default_agent).id)
+    config.agent(keys.agent_of(key, config.default_agent))
+    return key

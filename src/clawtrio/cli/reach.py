@@ -55,14 +55,24 @@ async def reach(config: Config, service: Service | None = None, *, with_events: 
 
     The private one has the built-in methods. `service` is entered on it to add more, and is not used otherwise.
     """
-    from clawtrio.gateway.client import open_client
-
     if gateway_pid(config):
-        async with open_client(config, with_events=with_events) as client:
+        async with running_gateway(config, with_events=with_events) as client:
             yield client
     else:
         from clawtrio.cli.private_gateway import open_private_gateway
+        from clawtrio.gateway.client import open_client
 
-        async with open_private_gateway(config, service) as private:
-            async with open_client(private, with_events=with_events) as client:
-                yield client
+        async with (
+            open_private_gateway(config, service) as private,
+            open_client(private, private.gateway.port, with_events=with_events) as client,
+        ):
+            yield client
+
+
+def running_gateway(config: Config, *, with_events: bool = False) -> AbstractAsyncContextManager[Client]:
+    """Raises `Disconnected` if there is none, so the secret never goes to another program that has the port."""
+    from clawtrio.gateway.client import Disconnected, noted_port, open_client
+
+    if pid := gateway_pid(config):
+        return open_client(config, noted_port(config, pid), with_events=with_events)
+    raise Disconnected(f"No gateway runs on {config.state_dir}. Start one with `clawtrio gateway run`.")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import os
 import socket
 import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
+from urllib.parse import urlsplit
 
 import msgspec
 import trio
@@ -74,14 +76,29 @@ class Client:
                 elif frame["type"] == "event" and self._with_events:
                     self._publish.send_nowait((frame["event"], frame["payload"]))
         self._is_open = False
-        for channel in (self._publish, *self._waiting.values()):
-            channel.close()
+        self._publish.close()
+        for waiter in self._waiting.values():
+            waiter.close()
+
+
+def note_port(config: Config, url: str) -> None:
+    """Tell commands where this process listens, which need not be where the config says."""
+    with suppress(OSError):
+        (config.own_dir / "port").write_text(f"{os.getpid()} {urlsplit(url).port}\n")
+
+
+def noted_port(config: Config, pid: int) -> int:
+    with suppress(OSError, ValueError):
+        noted_by, port = map(int, (config.own_dir / "port").read_text().split())
+        if noted_by == pid:
+            return port
+    return config.gateway.port
 
 
 @asynccontextmanager
-async def open_client(config: Config, *, with_events: bool = False) -> AsyncIterator[Client]:
-    """Connect as an admin to the port of `config`, on this machine."""
-    port, (auth, tls) = config.gateway.port, await trio.to_thread.run_sync(_credentials, config)
+async def open_client(config: Config, port: int, *, with_events: bool = False) -> AsyncIterator[Client]:
+    """Connect as an admin to a port of this machine."""
+    auth, tls = await trio.to_thread.run_sync(_credentials, config)
     async with open_plain_nursery() as nursery:
         try:
             with trio.fail_after(CONNECT_TIMEOUT_S):
@@ -119,7 +136,7 @@ def _introduction(auth: Json) -> Json:
 
 def _credentials(config: Config) -> tuple[Json, ssl.SSLContext | None]:
     secret, settings = find_secret(config), config.gateway.tls
-    auth = {secret.mode: secret.value} if secret.value else {}
+    auth: Json = {secret.mode: secret.value} if secret.value else {}
     if not settings.enabled:
         return auth, None
     import ssl
