@@ -10,7 +10,7 @@ from clawtrio.clock import Clock
 from clawtrio.engine.delivery import Delivery
 from clawtrio.engine.turn import Turn
 from clawtrio.envelope import Inbound, Outcome, Outgoing, Status
-from clawtrio.errors import ClawtrioError, StorageError
+from clawtrio.errors import ClawtrioError, StorageError, Unavailable
 from clawtrio.events import Ended, Event, Notice
 from clawtrio.storage.api import Storage
 
@@ -54,9 +54,10 @@ class Ledger:
         del self.open[turn.run_id]
         turn._abandon(error)
 
-    def release_waiters(self, error: ClawtrioError) -> None:
+    async def close(self) -> None:
+        """For when the engine's tasks have ended: only then is it known which messages reached the disk."""
         for turn in self.open.values():
-            turn._abandon(error)
+            turn._abandon(Unavailable("The engine was closed. A message that was accepted runs at its next start."))
 
     def outcome(self, message: Inbound, status: Status, *, text: str = "", reason: str | None = None) -> Outcome:
         return Outcome(

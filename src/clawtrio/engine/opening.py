@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, Final
 
@@ -20,7 +20,6 @@ from clawtrio.engine.engine import Engine
 from clawtrio.engine.ledger import Ledger
 from clawtrio.engine.prompts import SystemPrompts
 from clawtrio.engine.watchdog import Watchdog
-from clawtrio.errors import Unavailable
 from clawtrio.events import SessionChanged
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.providers.api import Provider
@@ -67,10 +66,12 @@ async def open_engine(
         open_local_storage(config, clock) as storage,
         open_models(config, clock, providers) as models,
         open_toolbox(config, storage, clock) as toolbox,
+        AsyncExitStack() as after_tasks,
         open_plain_nursery() as nursery,
     ):
         delivery = Delivery(storage, config.session.send_policy, nursery)
         ledger = Ledger(storage, delivery, clock)
+        after_tasks.push_async_callback(ledger.close)
         meter = Meter(models, storage.records, clock, own.spend.per_run_usd, own.spend.per_day_usd)
         core = Core(
             config=config,
@@ -97,10 +98,7 @@ async def open_engine(
                 engine.start()
             yield engine
         finally:
-            engine._busy.closed = True
-            ledger.release_waiters(
-                Unavailable("The engine was closed. A message that was accepted runs at its next start.")
-            )
+            engine._busy.closed = True  # Before the tasks are cancelled.
 
 
 async def _recover(core: Core, engine: Engine) -> None:
@@ -112,7 +110,9 @@ async def _recover(core: Core, engine: Engine) -> None:
 
 
 def _lane_widths(config: Config) -> dict[str, int]:
-    built_in = {"main": config.agents.defaults.max_concurrent, "subagent": 8, "cron": 8, "cron-nested": 8}
+    agents, cron = config.agents.defaults, config.cron.max_concurrent_runs
+    built_in = {"main": agents.max_concurrent, "subagent": agents.subagents.max_concurrent}
+    built_in |= {"cron": cron, "cron-nested": cron}
     return {**built_in, "housekeeping": 4, **config.own.lanes}
 
 

@@ -1,0 +1,51 @@
+"""Moments at which two things meet in the engine. The simulation finds such moments, and these tests pin them."""
+
+from contextlib import suppress
+
+import pytest
+import trio
+
+from clawtrio.envelope import Sender
+from clawtrio.errors import Unavailable
+from clawtrio.testing import call as tool_call
+from tests.support.crashing_disk import FailingDisk
+from tests.support.world import MAIN, ended, queue, run_inline, used
+
+
+async def stored_outcome(world, turn):
+    await trio.sleep(5)
+    return (await world.engine.turns.get(turn.run_id)).outcome
+
+
+async def users_words(world):
+    messages = [entry["message"] for entry in await world.entries() if entry["type"] == "message"]
+    return " ".join(message["content"] for message in messages if message["role"] == "user")
+
+
+def slow_down_the_disk(monkeypatch):
+    async def run_slowly(function, *arguments, **_):
+        await trio.lowlevel.checkpoint_if_cancelled()
+        with trio.CancelScope(shield=True):
+            await trio.sleep(0.01)
+            return await run_inline(function, *arguments)
+
+    monkeypatch.setattr(trio.to_thread, "run_sync", run_slowly)
+
+
+@pytest.mark.parametrize("wait_s", [0, 0.005, 0.015, 0.025])
+async def test_a_message_runs_if_and_only_if_it_was_accepted_before_a_shutdown(world, monkeypatch, wait_s):
+    engine = await world.start()
+    slow_down_the_disk(monkeypatch)
+    turns, accepted = [engine.post(MAIN, text) for text in ("one", "two")], []
+
+    async def listen(turn):
+        with suppress(Unavailable):
+            await turn.accepted()
+            accepted.append(turn)
+
+    async with trio.open_nursery() as nursery:
+        for turn in turns:
+            nursery.start_soon(listen, turn)
+        await trio.sleep(wait_s)
+        await world.restart()
+    assert set(accepted) == {turn for turn in turns if world.engine.turns.handle(turn.run_id)}
