@@ -49,3 +49,26 @@ async def test_a_message_runs_if_and_only_if_it_was_accepted_before_a_shutdown(w
         await trio.sleep(wait_s)
         await world.restart()
     assert set(accepted) == {turn for turn in turns if world.engine.turns.handle(turn.run_id)}
+
+
+async def abort_on_a_full_disk(world):
+    await world.start(queue(mode="followup"))
+    _, call = await world.begin("first")
+    unwanted = await world.send("unwanted")
+    with FailingDisk(count=100):
+        assert await world.engine.abort(MAIN, unwanted.run_id) == [unwanted.run_id]
+    assert not world.engine.turns.are_stored
+    return call, unwanted
+
+
+async def test_an_outcome_that_the_disk_refused_is_stored_at_shutdown(world):
+    _, unwanted = await abort_on_a_full_disk(world)
+    await world.restart()
+    assert (await stored_outcome(world, unwanted)).status == "aborted"
+
+
+async def test_an_outcome_that_the_disk_refused_is_stored_before_the_next_run(world):
+    call, _ = await abort_on_a_full_disk(world)
+    call.answer("ok")
+    await world.begin("next")
+    assert world.engine.turns.are_stored

@@ -58,6 +58,7 @@ class Ledger:
         """For when the engine's tasks have ended: only then is it known which messages reached the disk."""
         for turn in self.open.values():
             turn._abandon(Unavailable("The engine was closed. A message that was accepted runs at its next start."))
+        await self.catch_up()
 
     def outcome(self, message: Inbound, status: Status, *, text: str = "", reason: str | None = None) -> Outcome:
         return Outcome(

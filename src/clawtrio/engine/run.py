@@ -117,6 +117,7 @@ class Run:
     async def _attempt(self, held: AsyncExitStack) -> Ending:
         try:
             await self._take_lane(held)
+            await self._core.ledger.catch_up()  # Or a crash would bring back turns that are older than this one.
             claim = await held.enter_async_context(self._core.storage.claim(*first_fields(self.lead)))
             if self._core.ledger.open[self.lead.run_id].origin == "recovered":
                 return await self._resume(claim)
