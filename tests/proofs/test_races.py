@@ -72,3 +72,40 @@ async def test_an_outcome_that_the_disk_refused_is_stored_before_the_next_run(wo
     call.answer("ok")
     await world.begin("next")
     assert world.engine.turns.are_stored
+
+
+async def restart_without_the_lead(world, mode, *later):
+    """The run had taken in "steer", and its first message is aborted before it can resume."""
+    engine = await world.start(queue(mode=mode), paused=True)
+    engine.start()
+    lead, call = await world.begin("lead")
+    for text in later:
+        await world.send(text)
+    call.answer("ok")
+    await world.next_call()
+    engine = await world.restart()
+    await engine.abort(MAIN, lead.run_id)
+    engine.start()
+    await world.drain()
+
+
+async def test_a_recovered_message_is_not_stored_again_when_it_steers(world):
+    await restart_without_the_lead(world, "followup", "waits", "/steer overtook")
+    assert await users_words(world) == "lead overtook waits"
+    assert not world.engine.turns
+
+
+async def test_messages_collected_with_a_recovered_one_reach_the_model(world):
+    engine = await world.start(paused=True)
+    engine.start()
+    lead, call = await world.begin("lead")
+    await world.send("stored")
+    call.answer("ok")
+    await world.next_call()
+    await world.ask("/queue collect")
+    await world.send("unstored")
+    engine = await world.restart()
+    await engine.abort(MAIN, lead.run_id)
+    engine.start()
+    await world.drain()
+    assert await users_words(world) == "lead stored unstored"

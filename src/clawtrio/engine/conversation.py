@@ -111,7 +111,7 @@ class LiveConversation:
         if not self._slot.is_lent:
             self.pulse.beat("tool")
         publish(ToolStarted(*self._ids, call.id, call.name, call.arguments))
-        context = CallContext(self._core, self._lead, self.claim.row, self._slot, self.pulse, show)
+        context = CallContext(self._core, self._lead, self.claim.row, self._slot, self.pulse, show, self.job.tools)
         try:
             result = await self._core.toolbox.call(self.job.tools, call, context)
         finally:
@@ -125,15 +125,18 @@ class LiveConversation:
 
     def take_steering(self, closing: bool = False) -> list[str]:
         batches = self._inbox.take_steering(self._lead)
-        self.steerable = bool(batches) or not closing
-        for batch in batches:
-            self.take_in(batch)
-        return [batch.text for batch in batches]
+        texts = [text for batch in batches if (text := self.take_in(batch)) is not None]
+        self.steerable = bool(texts) or not closing
+        return texts
 
     # What the run uses
 
-    def take_in(self, batch: Batch) -> None:
-        self.taken += batch.messages
+    def take_in(self, batch: Batch) -> str | None:
+        """Returns the text that is added. There is none if the transcript has it all, from before a restart."""
+        self.taken += (message for message in batch.messages if message not in self.taken)
+        batch = Batch(tuple(message for message in batch.messages if not self._is_stored(message)), batch.overflow)
+        if not batch.messages:
+            return None
         images = [
             Image(base64.b64encode(image.data).decode(), image.mime_type)
             for message in batch.messages
@@ -144,6 +147,7 @@ class LiveConversation:
             (Text(batch.text), *images) if images else batch.text, first.accepted_at, f"{first.run_id}:user"
         )
         self._core.ledger.publish(MessageAdded(first.session_key, first.run_id, self._append(message), message))
+        return batch.text
 
     def replay(self, message: Message) -> None:
         """Take note of a message of this run that is in the transcript already."""
@@ -176,6 +180,10 @@ class LiveConversation:
 
     def consider_housekeeping(self) -> None:
         self._housekeeping.consider(take_snapshot(self.claim, self._lead, self.job))
+
+    def _is_stored(self, message: Inbound) -> bool:
+        is_recovered = self._core.ledger.open[message.run_id].origin == "recovered"
+        return is_recovered and any(message.run_id in item.run_ids for item in self.claim.branch.items)
 
     def _room(self) -> int:
         return self._window - context_tokens(self.claim.branch, self.job.overhead_tokens)

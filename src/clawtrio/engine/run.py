@@ -170,6 +170,10 @@ class Run:
         """Carry on with a message from before a restart, from wherever the transcript shows that it got to."""
         earlier = [item for item in claim.branch.items if self.lead.run_id in item.run_ids]
         ending = _stored_ending(earlier[-1].message) if earlier else None
+
+        def was_in_the_run(message: Inbound) -> bool:
+            return bool(earlier) and message.run_id in earlier[-1].run_ids
+
         if not earlier:
             await self._roll_over(claim)
         refusal = None if ending else await self._permit_resume()
@@ -177,13 +181,12 @@ class Run:
             raise refusal
         conversation = await self._begin(claim)
         if earlier:
-            joined = self._inbox.remove(lambda message: message.run_id in earlier[-1].run_ids)
-            conversation.taken += (*self._batch.messages, *joined)
+            conversation.taken += (*filter(was_in_the_run, self._batch.messages), *self._inbox.remove(was_in_the_run))
             for item in earlier:
                 conversation.replay(item.message)
             conversation.fail_open_calls(_INTERRUPTED_CALL)
-        else:
-            conversation.take_in(self._batch)
+        if conversation.take_in(self._batch) is not None:
+            ending = None
         if refusal:
             raise refusal
         return ending or await self._converse(conversation)
