@@ -109,3 +109,14 @@ async def test_messages_collected_with_a_recovered_one_reach_the_model(world):
     engine.start()
     await world.drain()
     assert await users_words(world) == "lead stored unstored"
+
+
+async def test_a_sender_who_lost_their_rights_does_not_steer_after_a_restart(world):
+    await world.start(paused=True)
+    await world.send("allowed")
+    revoked = await world.send("revoked", sender=Sender(id="device:a", owner=True))
+    engine = await world.restart()
+    engine.check_rights("device", lambda _: None)
+    engine.start()
+    assert [call.news.split()[-1] for call in await world.drain()] == ["allowed"]
+    assert "rights" in (await stored_outcome(world, revoked)).reason

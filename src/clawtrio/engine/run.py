@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Final, Literal
 
@@ -29,6 +29,7 @@ StopReason = Literal["user", "interrupt", "reset", "timeout", "stalled"]
 
 MAX_RESUMES: Final = 3
 NOTABLE_WAIT_MS: Final = 2000
+_RIGHTS_LOST: Final = "The sender no longer has the rights with which this message was accepted."
 _INTERRUPTED_CALL: Final = (
     "This call was interrupted by a restart. It may have had its effect: check before repeating it."
 )
@@ -176,7 +177,8 @@ class Run:
 
         if not earlier:
             await self._roll_over(claim)
-        refusal = None if ending else await self._permit_resume()
+        has_ended = ending and all(map(was_in_the_run, self._batch.messages))
+        refusal = None if has_ended else await self._permit_resume(was_in_the_run)
         if refusal and not earlier:
             raise refusal
         conversation = await self._begin(claim)
@@ -191,17 +193,24 @@ class Run:
             raise refusal
         return ending or await self._converse(conversation)
 
-    async def _permit_resume(self) -> ClawtrioError | None:
+    async def _permit_resume(self, was_in_the_run: Callable[[Inbound], bool]) -> ClawtrioError | None:
         lead = self.lead
         if lead.resumes >= MAX_RESUMES:
             return LimitReached(f"The gateway went down during this turn {MAX_RESUMES + 1} times, so it was given up.")
         await self._core.storage.note_resume(structs.replace(lead, resumes=lead.resumes + 1))
-        for message in self._batch.messages:
-            check = self._core.rights_checks.get(message.sender.id.partition(":")[0])
-            sender = check(message) if check else message.sender
-            if sender is None or (message.sender.owner and not sender.owner):
-                return InvalidRequest("The sender no longer has the rights with which this message was accepted.")
+        barred = self._inbox.remove(lambda message: not was_in_the_run(message) and self._has_lost_rights(message))
+        await self._core.ledger.end(barred, "failed", reason=_RIGHTS_LOST)  # They could steer this run.
+        joined = filter(was_in_the_run, self._inbox)
+        if any(map(self._has_lost_rights, (*self._batch.messages, *joined))):
+            return InvalidRequest(_RIGHTS_LOST)
         return None
+
+    def _has_lost_rights(self, message: Inbound) -> bool:
+        check = self._core.rights_checks.get(message.sender.id.partition(":")[0])
+        if check is None or self._core.ledger.open[message.run_id].origin != "recovered":
+            return False
+        sender = check(message)
+        return sender is None or (message.sender.owner and not sender.owner)
 
     async def _suspend(self) -> None:
         """An orderly shutdown keeps the tool results that there are, and does not count as a crash."""
