@@ -120,3 +120,13 @@ async def test_a_sender_who_lost_their_rights_does_not_steer_after_a_restart(wor
     engine.start()
     assert [call.news.split()[-1] for call in await world.drain()] == ["allowed"]
     assert "rights" in (await stored_outcome(world, revoked)).reason
+
+
+async def test_an_abort_at_the_end_of_a_model_call_spares_the_message_that_waits_to_steer(world):
+    engine = await world.start()
+    first, call = await world.begin("first")
+    waiting = await world.send("waiting")
+    call.answer("ok")
+    assert await engine.abort(MAIN, first.run_id) == [first.run_id]
+    await world.drain()
+    assert (await ended(waiting)).status == "answered"

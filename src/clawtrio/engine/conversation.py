@@ -5,6 +5,8 @@ from __future__ import annotations
 import base64
 from typing import Final
 
+import trio
+
 from clawtrio.clock import iso_time
 from clawtrio.context.estimate import cap_tool_result, context_tokens
 from clawtrio.context.view import model_messages
@@ -124,6 +126,8 @@ class LiveConversation:
             self.consider_housekeeping()
 
     def take_steering(self, closing: bool = False) -> list[str]:
+        if trio.current_effective_deadline() <= trio.current_time():
+            return []  # The run has been stopped, and they would end with it.
         batches = self._inbox.take_steering(self._lead)
         texts = [text for batch in batches if (text := self.take_in(batch)) is not None]
         self.steerable = bool(texts) or not closing
