@@ -130,3 +130,29 @@ async def test_an_abort_at_the_end_of_a_model_call_spares_the_message_that_waits
     assert await engine.abort(MAIN, first.run_id) == [first.run_id]
     await world.drain()
     assert (await ended(waiting)).status == "answered"
+
+
+@pytest.mark.parametrize("shutdown_first", [False, True])
+async def test_an_abort_that_is_reported_during_a_shutdown_stands(world, shutdown_first):
+    async def linger() -> str:
+        """Take a while to stop."""
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(1)
+
+    async def abort():
+        with suppress(Unavailable):
+            reported.extend(await engine.abort(MAIN))
+
+    engine, reported = await world.start(tools=[linger]), []
+    turn, call = await world.begin("go")
+    call.answer(tool_call("linger"))
+    async with trio.open_nursery() as nursery:
+        for step in (world.stop, abort) if shutdown_first else (abort, world.stop):
+            await trio.sleep(0.1)
+            nursery.start_soon(step)
+    await world.restart()
+    assert reported == ([] if shutdown_first else [turn.run_id])
+    assert len(await world.drain()) == shutdown_first

@@ -80,6 +80,7 @@ class Run:
         if self.conversation and not self.stop_reason:
             self.conversation.pulse.beat("stopping")
         self.stop_reason = self.stop_reason or reason
+        self._scope.shield = True  # So that it ends as stopped, and not as pending, if a shutdown follows.
         self._scope.cancel()
         return True
 
@@ -99,6 +100,7 @@ class Run:
                 with self._scope:
                     ending = await self._attempt(held)
             except BaseException:  # From a batch of tools, cancellation comes as a group.
+                self._concluding = True
                 await self._suspend()
                 raise
             if self._scope.cancelled_caught or self.stop_reason:
