@@ -156,3 +156,25 @@ async def test_an_abort_that_is_reported_during_a_shutdown_stands(world, shutdow
     await world.restart()
     assert reported == ([] if shutdown_first else [turn.run_id])
     assert len(await world.drain()) == shutdown_first
+
+
+@pytest.mark.parametrize("wait_s", [0.005, 0.015])
+async def test_a_compaction_that_meets_a_delete_does_not_bring_the_session_back(world, monkeypatch, wait_s):
+    engine = await world.start()
+    await world.turn("hello")
+    slow_down_the_disk(monkeypatch)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(engine.sessions.delete, MAIN)
+        await trio.sleep(wait_s)
+        with suppress(Unavailable):
+            await engine.sessions.compact(MAIN)
+    assert await engine.sessions.get(MAIN) is None
+
+
+async def test_a_flush_that_ends_at_a_delete_does_not_bring_the_session_back(world):
+    engine = await world.start()
+    await world.turn("hello", tokens=177_000)
+    (await world.next_call()).answer("NO_REPLY")
+    await engine.sessions.delete(MAIN)
+    await trio.sleep(1)
+    assert await engine.sessions.get(MAIN) is None

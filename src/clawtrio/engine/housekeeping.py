@@ -136,7 +136,9 @@ class Housekeeping:
                 slot = self._core.lanes.slot("housekeeping")
                 async with slot:
                     if self._latest and flush_is_due(self._core, self._latest):
-                        await self._core.storage.patch(self._key, await flush_memory(self._core, self._latest, slot))
+                        changes = await flush_memory(self._core, self._latest, slot)
+                        await trio.lowlevel.checkpoint_if_cancelled()  # The row may be gone, or another session's.
+                        await self._core.storage.patch(self._key, changes)
                     # Turns may have ended during the flush, so `_latest` is read again.
                     if self._latest and self._is_over_threshold(self._latest):
                         await self._write_draft(self._latest, "threshold", None)

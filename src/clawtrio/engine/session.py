@@ -18,7 +18,7 @@ from clawtrio.engine.resets import fields_after_reset
 from clawtrio.engine.run import Run, StopReason
 from clawtrio.envelope import OWNER, Inbound, Sender
 from clawtrio.errors import Unavailable
-from clawtrio.events import Queued, SessionChanged, Steered
+from clawtrio.events import Queued, SessionChanged, SessionStopped, Steered
 from clawtrio.queue.inbox import Batch, Inbox
 from clawtrio.queue.line import Line
 from clawtrio.queue.settings import QueueRules
@@ -98,6 +98,8 @@ class Session:
             waiting[:0] = [message for message in filter(chosen, run.messages) if run.withdraw(message)]
             if any(map(chosen, run.messages)) and by.may_abort(run.lead.sender) and run.stop(reason):
                 stopped = list(run.messages)
+        if run_id is None:
+            self._core.ledger.publish(SessionStopped(self.key, "", by))
         if run_id is None and (by.admin or stopped):
             self.housekeeping.cancel()
         self._quiet_window.cancel()
@@ -179,6 +181,7 @@ class Session:
         async with self._core.storage.claim(self.key) as claim:
             self.housekeeping.cancel()  # A run that was too far along to be stopped may have started some.
             yield claim
+            self.housekeeping.cancel()  # What has come to wait for the claim would make a deleted session anew.
 
     async def _contain(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
