@@ -13,8 +13,8 @@ import msgspec
 import trio
 from msgspec import Struct
 
+from clawtrio import events
 from clawtrio.config.resolved import Config
-from clawtrio.engine import events
 from clawtrio.engine.turn import Turn
 from clawtrio.envelope import Outcome, QueueOptions, Sender, TurnOptions
 from clawtrio.errors import ClawtrioError, InvalidRequest

@@ -35,6 +35,8 @@ class Operator:
     device_id: str | None
     presence: Json
     wants_tool_events: bool
+    after_acceptance: Callable[[], None] = lambda: None
+    """Called right after the response that accepts a message."""
     seq: int = 0
     open_calls: int = 0
     waits: set[trio.CancelScope] = field(default_factory=set)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from clawtrio.engine import events
+from clawtrio import events
 from clawtrio.gateway.front import Exchange, Response, json_response
 from clawtrio.gateway.hub import Gateway, HttpRoute
 

@@ -12,33 +12,41 @@ from clawtrio.gateway.front import Exchange, HttpError, Response
 from clawtrio.gateway.hub import Gateway, HttpRoute
 
 FOLDER: Final = Path(__file__).with_name("web")
-FILES: Final = ("index.html", "app.js", "app.css", "icon.svg")
-"""All that is served. No part of a request ever becomes part of a path."""
 
-_TYPES: Final = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_TYPES: Final = {
+    ".html": "text/html; charset=utf-8",
+    ".js": "text/javascript; charset=utf-8",
+    ".css": "text/css; charset=utf-8",
+    ".svg": "image/svg+xml",
+    ".woff2": "font/woff2",
+}
+# With `trusted-types 'none'` the browser itself refuses to turn any string into markup.
 _POLICY: Final = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data: blob:; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    "default-src 'none'; script-src 'self'; style-src 'self'; font-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 
 
-def _route(url_path: str, name: str) -> HttpRoute:
-    async def serve(gateway: Gateway, exchange: Exchange) -> Response:
-        path = FOLDER / name
-        try:
-            body = await trio.to_thread.run_sync(path.read_bytes)
-        except FileNotFoundError:
-            raise HttpError(404, f"This installation has no {name}.") from None
-        headers = {
-            "content-type": f"{_TYPES[path.suffix]}; charset=utf-8",
-            "content-security-policy": _POLICY,
-            "cross-origin-opener-policy": "same-origin",
-            "cache-control": "no-cache",
-            "etag": f'"{hashlib.blake2b(body, digest_size=12).hexdigest()}"',
-        }
-        return Response(304 if headers["etag"] in exchange.headers.get("if-none-match", "") else 200, body, headers)
-
-    return HttpRoute("GET", url_path, serve, public=True)
+def _read(name: str) -> bytes:
+    """The name is compared with those of the files, so no part of a request ever becomes part of a path."""
+    for path in FOLDER.rglob("*"):
+        if path.suffix in _TYPES and path.as_posix() == f"{FOLDER.as_posix()}/{name}":
+            return path.read_bytes()
+    raise HttpError(404, "There is nothing at this path.")
 
 
-ROUTES: Final = (_route("/", "index.html"), *(_route(f"/{name}", name) for name in FILES))
+async def _serve(gateway: Gateway, exchange: Exchange) -> Response:
+    name = "index.html" if exchange.path == "/" else exchange.path.removeprefix("/web/")
+    body = await trio.to_thread.run_sync(_read, name)
+    headers = {
+        "content-type": _TYPES[Path(name).suffix],
+        "content-security-policy": _POLICY,
+        "cross-origin-opener-policy": "same-origin",
+        "cache-control": "no-cache",
+        "etag": f'"{hashlib.blake2b(body, digest_size=12).hexdigest()}"',
+    }
+    return Response(304 if headers["etag"] in exchange.headers.get("if-none-match", "") else 200, body, headers)
+
+
+ROUTES: Final = tuple(HttpRoute("GET", path, _serve, public=True) for path in ("/", "/web/*"))

@@ -12,7 +12,7 @@ from typing import Any, Final
 import trio
 from msgspec import to_builtins
 
-from clawtrio.engine import events
+from clawtrio import events
 from clawtrio.envelope import Outcome
 from clawtrio.errors import ClawtrioError
 from clawtrio.gateway.hub import Gateway, Operator
@@ -25,7 +25,7 @@ from clawtrio.gateway.views import (
     is_fault,
     stored_message_view,
 )
-from clawtrio.transcript.messages import text_of
+from clawtrio.messages import text_of
 
 MAX_UNTOLD_CHANGES: Final = 10_000
 MAX_LIVE_MESSAGE_CHARS: Final = 100_000

@@ -27,8 +27,6 @@ class SharedSecret(Struct, frozen=True):
 def find_secret(config: Config) -> SharedSecret:
     """From the config, the environment or the token file. The value is empty if the file is still to be made."""
     auth = config.gateway.auth
-    if auth.mode == "trusted-proxy":
-        raise ConfigError(f"{config.path}: gateway.auth.mode trusted-proxy is not served. Use token or password.")
     if auth.mode == "none":
         return SharedSecret("none")
     token = auth.token or config.environ.get("OPENCLAW_GATEWAY_TOKEN", "").strip()

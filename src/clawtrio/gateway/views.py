@@ -8,8 +8,8 @@ from msgspec import structs, to_builtins
 
 from clawtrio.engine.choices import LEVELS
 from clawtrio.engine.engine import Engine
-from clawtrio.engine.events import ApprovalAsked
 from clawtrio.envelope import Outcome
+from clawtrio.events import ApprovalAsked
 from clawtrio.gateway.devices import Device, PairingRequest
 from clawtrio.gateway.protocol import Json, present
 from clawtrio.keys import agent_of, chat_type

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import uuid
 from contextlib import suppress
+from functools import partial
 from typing import Final
 
 import msgspec
@@ -31,6 +32,7 @@ from clawtrio.jsontext import decode_json
 log = logging.getLogger("clawtrio.gateway")
 
 HANDSHAKE_TIMEOUT_S: Final = 15
+PONG_PATIENCE_S: Final = 2
 MAX_OPEN_CALLS: Final = 10_000
 _FRAME: Final = msgspec.json.Decoder(RequestFrame)
 
@@ -87,9 +89,26 @@ async def _greet(gateway: Gateway, wire: Wire, socket: WebSocketConnection, peer
         reason = error.details["code"] if isinstance(error, Refusal) and error.details else None
         wire.close(1002 if reason == "PROTOCOL_MISMATCH" else 1008, str(error))
         return None
+    if asked.client.id == "openclaw-tui":
+        operator.after_acceptance = partial(_hold_for_a_round_trip, gateway, wire, socket)
     wire.trust()
     wire.send_text(response_frame(request_id, hello))
     return operator
+
+
+def _hold_for_a_round_trip(gateway: Gateway, wire: Wire, socket: WebSocketConnection) -> None:
+    """OpenClaw's TUIs act on a response only after the events that they read with it.
+
+    They would miss that a run has begun or ended, and refuse all further input. A pong shows that the read is over.
+    """
+
+    async def release_at_pong() -> None:
+        with trio.move_on_after(PONG_PATIENCE_S), suppress(ConnectionClosed, ProtocolError):
+            await socket.ping()
+        wire.release()
+
+    wire.hold()
+    gateway.nursery.start_soon(release_at_pong)
 
 
 async def _take_requests(gateway: Gateway, operator: Operator, socket: WebSocketConnection) -> None:

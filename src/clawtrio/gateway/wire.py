@@ -29,6 +29,8 @@ class Wire(trio.abc.Stream):
         self._stream, self._already_read = stream, already_read
         self._allowance: int | None = MAX_HANDSHAKE_BYTES
         self._pieces: deque[bytes | memoryview] = deque()
+        self._held: list[bytes] = []
+        self._holds = 0
         self._buffered = 0
         self._idle = trio.lowlevel.ParkingLot()
         self._flushing = trio.CancelScope()
@@ -38,10 +40,20 @@ class Wire(trio.abc.Stream):
         self._allowance = None
 
     def send_text(self, body: bytes, tail: bytes = b"") -> None:
-        self._put(_frame_head(_TEXT, len(body) + len(tail)), body, tail)
+        self._put(_frame_head(_TEXT, len(body) + len(tail)), body, tail, hold=bool(self._holds))
+
+    def hold(self) -> None:
+        """Keep further text frames back until `release`. Pings and pongs still go out."""
+        self._holds += 1
+
+    def release(self) -> None:
+        self._holds -= 1
+        if not self._holds:
+            self._queue_held()
 
     def close(self, code: int | None = None, reason: str = "") -> None:
         """Send what is buffered, for a short while, and then let `flush` return."""
+        self._queue_held()
         if code is not None:
             body = struct.pack("!H", code) + reason.encode("ascii", "replace")[:123]
             self._put(_frame_head(_CLOSE, len(body)), body)
@@ -64,15 +76,21 @@ class Wire(trio.abc.Stream):
         self.is_closing = True
         self._pieces.clear()
 
-    def _put(self, *pieces: bytes) -> None:
+    def _queue_held(self) -> None:
+        if not self.is_closing:
+            self._pieces += self._held
+            self._idle.unpark()
+        self._held.clear()
+
+    def _put(self, *pieces: bytes, hold: bool = False) -> None:
         if self.is_closing:
             return
         if self._buffered > MAX_BUFFERED_BYTES:
             self._give_up()
             return
-        if not self._pieces:
+        if not self._pieces and not hold:
             self._idle.unpark()
-        self._pieces += pieces
+        (self._held if hold else self._pieces).extend(pieces)
         self._buffered += sum(map(len, pieces))
 
     def _take_batch(self) -> bytes:

@@ -17,7 +17,7 @@ from clawtrio.gateway.attachments import Upload, unpack
 from clawtrio.gateway.hub import Call, Method
 from clawtrio.gateway.methods.keys import full_key, key_by
 from clawtrio.gateway.protocol import ADMIN, APPROVALS, READ, WRITE, Count, Json, Limit, Params, Refusal, present
-from clawtrio.gateway.views import RowViewer, approval_view, explanation, stored_message_view
+from clawtrio.gateway.views import RowViewer, approval_view, assistant_message, explanation, stored_message_view
 
 MAX_HISTORY_BYTES: Final = 6 * 2**20
 MAX_LISTED_TURNS: Final = 1000
@@ -119,8 +119,13 @@ async def post(
 
 async def acknowledge(call: Call, turn: Turn, response: Json) -> None:
     """Wait until the message is on disk. If it is a new one, `response` goes out then, before any event of its run."""
+
+    def respond() -> None:
+        call.answer(response)
+        call.operator.after_acceptance()
+
     waiting = call.gateway.on_accepted
-    waiting.setdefault(turn.run_id, []).append(lambda: call.answer(response))
+    waiting.setdefault(turn.run_id, []).append(respond)
     try:
         await turn.accepted()
     finally:
@@ -277,7 +282,10 @@ async def _page(call: Call, key: str, params: History) -> tuple[Raw, str | None]
 
 async def inject(call: Call, params: Inject) -> Json:
     key = full_key(call.engine, params.session_key, params.agent_id)
-    return {"ok": True, "messageId": await call.engine.sessions.inject(key, params.message)}
+    entry_id = await call.engine.sessions.inject(key, params.message)
+    final = {"runId": f"inject:{entry_id}", "sessionKey": key, "seq": 1, "state": "final"}
+    call.gateway.broadcast("chat", {**final, "message": assistant_message(params.message, call.engine.clock())})
+    return {"ok": True, "messageId": entry_id}
 
 
 async def get_turn(call: Call, params: Wait) -> Json:

@@ -58,12 +58,13 @@ async def status(call: Call, params: Params) -> Json:
     engine, config = call.engine, call.engine.config
     paths = list(dict.fromkeys(str(agent.store_path) for agent in config.agents_by_id.values()))
     defaults = RowViewer(engine).model(main_key(config.default_agent), None)
+    by_agent = [{"agentId": agent_id, **await _sessions(call, agent_id)} for agent_id in config.agent_ids]
     return {
         "runtimeVersion": f"clawtrio {__version__}",
         "uptimeMs": round(engine.uptime_s * 1000),
         "heartbeat": {"defaultAgentId": config.default_agent, "agents": []},
         "queuedSystemEvents": [],
-        "sessions": {**await _sessions(call, None), "paths": paths, "defaults": defaults},
+        "sessions": {**await _sessions(call, None), "paths": paths, "defaults": defaults, "byAgent": by_agent},
         "pendingTurns": len(engine.turns),
         "lanes": engine.lanes(),
         "operators": len(call.gateway.operators),

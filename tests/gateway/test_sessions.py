@@ -1,0 +1,108 @@
+"""The methods that list and change sessions, and those that describe the gateway."""
+
+import pytest
+
+from clawtrio.messages import Usage, text_of
+from clawtrio.testing import ScriptedModel
+from tests.support.gateway import MAIN, WRITE, Refused, shown
+
+
+async def test_the_list_pages_searches_and_previews(serve):
+    served = await serve(model=ScriptedModel(otherwise="The  last\nwords"))
+    client = await served.connect()
+    for name in ("a", "b", "telegram:group:1"):
+        await client.ask(f"about {name}", name)
+    await served.engine.sessions.annotate("a", {"systemPromptReport": "x" * 30_000})
+    first = await client.call("sessions.list", limit=2)
+    rest = await client.call("sessions.list", offset=first["nextOffset"])
+    assert (first["totalCount"], first["hasMore"], rest["count"], rest["hasMore"]) == (3, True, 1, False)
+    assert len(str(first) + str(rest)) < 5000
+    found = await client.call("sessions.list", search="GROUP", includeDerivedTitles=True, includeLastMessage=True)
+    [row] = found["sessions"]
+    assert (row["kind"], row["model"], row["modelProvider"]) == ("group", "model", "scripted")
+    assert (row["derivedTitle"], row["lastMessagePreview"]) == ("about telegram:group:1", "The last words")
+    previews = (await client.call("sessions.preview", keys=["a", "nobody"]))["previews"]
+    assert [(each["status"], len(each["items"])) for each in previews] == [("ok", 2), ("missing", 0)]
+
+
+async def test_a_session_is_created_patched_reset_and_deleted(serve):
+    served = await serve(model=ScriptedModel(otherwise="ok"))
+    admin, writer = await served.connect(), await served.connect(scopes=[WRITE])
+    await admin.call("sessions.subscribe")
+    created = await writer.call("sessions.create", key="tui-1", parentSessionKey="main", message="hello")
+    key = created["key"]
+    assert shown(await writer.end_of(created["runId"])) == "ok"
+    await writer.call("sessions.patch", key=key, label="Plans", somethingNewer=1)
+    with pytest.raises(Refused, match=r"missing scope: operator\.admin"):
+        await writer.call("sessions.patch", key=key, label="Other", execSecurity="full")
+    with pytest.raises(Refused, match="choices"):
+        await admin.call("sessions.patch", key=key, thinkingLevel="enormous")
+    assert (await admin.call("sessions.patch", key=key, verboseLevel="on"))["entry"]["verboseLevel"] == "on"
+    assert (await writer.call("sessions.resolve", label="Plans"))["key"] == "agent:main:tui-1"
+
+    reset = await admin.call("sessions.reset", key=key)
+    assert reset["sessionId"] != created["sessionId"]
+    told = await admin.event("sessions.changed", lambda event: event.get("reason") == "reset")
+    assert told["sessionId"] == reset["sessionId"]
+    await admin.call("chat.inject", sessionKey=key, message="A note")
+    assert shown(admin.events("chat")[-1]) == "A note"
+    assert list(map(shown, (await admin.call("chat.history", sessionKey=key))["messages"])) == ["A note"]
+    assert (await admin.call("sessions.delete", key=key))["archived"]
+    assert not (await admin.call("sessions.delete", key=key))["deleted"]
+    assert await admin.call("sessions.describe", key=key) == {"session": None}
+
+
+async def test_branches_forks_and_appended_entries(serve):
+    served = await serve(model=ScriptedModel("one", "two", otherwise="three"))
+    client = await served.connect()
+    await client.ask("first")
+    await client.ask("abandoned")
+    fork_at = (await client.call("chat.history", sessionKey=MAIN))["messages"][1]["__openclaw"]["id"]
+    await client.call("sessions.branch", key=MAIN, entryId=fork_at, summary="tried something")
+    await client.call("sessions.append", key=MAIN, type="custom", customType="x", data={"hidden": "state"})
+    last = await client.call("sessions.append", key=MAIN, type="custom_message", customType="x", content="a hint")
+    tree = await client.call("sessions.tree", key=MAIN)
+    assert tree["leafId"] == last["entryId"]
+    assert [entry["preview"] for entry in tree["entries"] if not entry["active"]] == ["abandoned", "two"]
+    assert sum(entry.get("parentId") == fork_at for entry in tree["entries"]) == 2
+    assert (await client.call("sessions.tree", key=MAIN, limit=2))["hasMore"]
+
+    await client.ask("go on", (await client.call("sessions.fork", key=MAIN))["key"])
+    seen = " ".join(text_of(message.content) for message in served.model.requests[-1].messages)
+    assert [word in seen for word in ("first", "a hint", "abandoned", "hidden")] == [True, True, False, False]
+
+
+async def test_compaction_is_reported(serve):
+    config = {"agents": {"defaults": {"compaction": {"keepRecentTokens": 10, "memoryFlush": {"enabled": False}}}}}
+    client = await (await serve(config, ScriptedModel(*["word " * 500] * 3, "The summary."))).connect()
+    await client.call("sessions.subscribe")
+    assert not (await client.call("sessions.compact", key=MAIN))["compacted"]
+    for _ in range(3):
+        await client.ask("word " * 500)
+    assert "The summary." in (await client.call("sessions.compact", key=MAIN))["result"]["summary"]
+    assert [event["phase"] for event in client.events("session.operation")] == ["start", "end"]
+
+
+async def test_usage_is_summed_over_agents(serve, tmp_path):
+    served = await serve({"agents": {"list": [{"id": "main"}, {"id": "ops"}, {"id": "idle"}]}})
+    client = await served.connect()
+    for key, tokens in [(MAIN, 100), ("agent:ops:main", 20)]:
+        run = await client.send("hello", key)
+        (await served.model.next_call()).answer("ok", Usage(input=tokens, output=1))
+        await client.end_of(run)
+    usage = await client.call("usage.summary")
+    [day] = usage["byDay"].values()
+    assert usage["input"] == usage["byModel"]["scripted/model"]["input"] == day["scripted/model"]["input"] == 120
+    assert usage["byAgent"]["ops"]["input"] == 20
+    assert list((tmp_path / "clawtrio/cache").glob("usage-*"))
+
+
+async def test_the_gateway_describes_itself(serve):
+    client = await (await serve(model=ScriptedModel("ok"))).connect()
+    await client.ask("hello")
+    assert (await client.call("health"))["sessions"]["recent"][0]["key"] == MAIN
+    assert (await client.call("status"))["sessions"]["count"] == 1
+    assert [agent["id"] for agent in (await client.call("agents.list"))["agents"]] == ["main"]
+    assert [model["provider"] for model in (await client.call("models.list"))["models"]] == ["scripted"]
+    assert ["/new", "/reset"] in [each["textAliases"] for each in (await client.call("commands.list"))["commands"]]
+    assert [each["mode"] for each in await client.call("system-presence")] == ["cli"]
