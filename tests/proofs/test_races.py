@@ -178,3 +178,17 @@ async def test_a_flush_that_ends_at_a_delete_does_not_bring_the_session_back(wor
     await engine.sessions.delete(MAIN)
     await trio.sleep(1)
     assert await engine.sessions.get(MAIN) is None
+
+
+async def test_a_run_is_found_after_a_restart_although_a_compaction_came_after_its_last_entry(world):
+    engine = await world.start({"agents": {"defaults": {"compaction": {"keepRecentTokens": 1}}}}, paused=True)
+    engine.start()
+    await world.turn("earlier")
+    await world.begin("unfinished")
+    engine = await world.restart()
+    await engine.sessions.add_custom_message(MAIN, "note", "A note.")
+    world.model.otherwise = "Words."
+    assert await engine.sessions.compact(MAIN)
+    engine.start()
+    await trio.sleep(5)
+    assert await users_words(world) == "earlier unfinished"

@@ -22,6 +22,7 @@ from clawtrio.events import CompactionEnded, CompactionStarted, SessionChanged
 from clawtrio.providers.api import OnDelta
 from clawtrio.runtimes.api import Job
 from clawtrio.storage.api import Claim
+from clawtrio.transcript.branch import Branch
 from clawtrio.transcript.entries import CompactionEntry
 from clawtrio.transcript.file import new_entry_id
 
@@ -167,9 +168,10 @@ class Housekeeping:
     ) -> None:
         await self._summary_in_progress()
         window = snapshot.job.models[0].context_window
-        plan = plan_compaction(snapshot.branch, self._settings, window)
+        branch = self._up_to_open_run(snapshot.branch)
+        plan = plan_compaction(branch, self._settings, window)
         if plan is None and trigger != "threshold":
-            plan = plan_compaction(snapshot.branch, self._settings, window, keep_tokens=0)
+            plan = plan_compaction(branch, self._settings, window, keep_tokens=0)
         if plan is None or self._draft:
             return
         finished = self._summarising = trio.Event()
@@ -183,6 +185,13 @@ class Housekeeping:
             finished.set()
             if self._draft is None:
                 self._report_end(snapshot, trigger, completed=False)
+
+    def _up_to_open_run(self, branch: Branch) -> Branch:
+        """Recovery knows an unfinished run by its entries, so no cut may fall after the last of them."""
+        for end in range(len(branch.items), 0, -1):
+            if any(run_id in self._core.ledger.open for run_id in branch.items[end - 1].run_ids):
+                return structs.replace(branch, items=branch.items[:end])
+        return branch
 
     async def _summary_of(
         self, plan: Plan, snapshot: Snapshot, trigger: Trigger, focus: str | None, on_delta: OnDelta
