@@ -192,3 +192,17 @@ async def test_a_run_is_found_after_a_restart_although_a_compaction_came_after_i
     engine.start()
     await trio.sleep(5)
     assert await users_words(world) == "earlier unfinished"
+
+
+async def test_a_message_that_steered_before_a_restart_is_not_dropped_after_it(world):
+    engine = await world.start(queue(cap=1, drop="old"), paused=True)
+    engine.start()
+    lead, call = await world.begin("lead")
+    steer = await world.send("steer")
+    call.answer("ok")
+    await world.next_call()
+    engine = await world.restart()
+    await world.send("newer")
+    engine.start()
+    await world.drain()
+    assert (await stored_outcome(world, steer)).answered_by == lead.run_id

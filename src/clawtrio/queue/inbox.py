@@ -47,6 +47,7 @@ class _Waiting(Struct):
     rules: QueueRules
     folded: bool = False
     """Pushed out by the cap, and kept as a line of the overflow summary."""
+    is_capped: bool = False
 
 
 def same_audience(one: Inbound, other: Inbound) -> bool:
@@ -73,7 +74,7 @@ class Inbox:
         return (waiting.message for waiting in self._waiting)
 
     def restore(self, message: Inbound, rules: QueueRules) -> None:
-        """Put a message last, whatever its mode and the cap."""
+        """Put a message last, whatever its mode. The cap neither counts nor drops it."""
         self._waiting.append(_Waiting(message, rules))
 
     def add(
@@ -85,15 +86,16 @@ class Inbox:
             return Arrival("queued")
         if rules.mode == "interrupt" and (active is None or _may_interrupt(message, active)):
             displaced = self.remove(lambda other: not other.options.background and _may_interrupt(message, other))
-            self.restore(message, rules)
+            self._waiting.append(_Waiting(message, rules, is_capped=True))
             return Arrival("interrupt", displaced)
-        counted = [w for w in self._waiting if not w.folded and not w.message.options.background]
+        counted = [w for w in self._waiting if w.is_capped and not w.folded]
         excess = counted[: max(0, len(counted) + 1 - rules.cap)]
         if excess and rules.drop == "new":
             return Arrival("refused")
         displaced = self._push_out(excess, fold=rules.drop == "summarize") if excess else ()
-        self.restore(message, rules)
-        self._last_arrival_s = now_s
+        self._waiting.append(_Waiting(message, rules, is_capped=True))
+        if counted or not (active and active.options.background):  # Otherwise the session is idle, for a person.
+            self._last_arrival_s = now_s
         steers = steerable and active is not None and self._waiting[-1] in self._steering(active)
         return Arrival("steered" if steers else "queued", displaced)
 
@@ -103,6 +105,10 @@ class Inbox:
         first = self._waiting[0]
         if first.rules.mode == "interrupt" or first.message.options.background:
             return float("-inf")
+        return self.quiet_at_s
+
+    @property
+    def quiet_at_s(self) -> float:
         return self._last_arrival_s + self._waiting[-1].rules.debounce_ms / 1000
 
     def take_turn(self) -> Batch:
@@ -114,9 +120,12 @@ class Inbox:
         return bool(self._steering(active))
 
     def take_steering(self, active: Inbound) -> list[Batch]:
-        steering = self._steering(active)
-        self._drop(steering)
-        batches = []
+        batches = self.peek_steering(active)
+        self._drop(self._steering(active))
+        return batches
+
+    def peek_steering(self, active: Inbound) -> list[Batch]:
+        steering, batches = self._steering(active), []
         while steering:
             batches.append(_first_batch(steering))
             del steering[: len(batches[-1].messages)]
