@@ -96,7 +96,8 @@ class Inbox:
         self._waiting.append(_Waiting(message, rules, is_capped=True))
         if counted or not (active and active.options.background):  # Otherwise the session is idle, for a person.
             self._last_arrival_s = now_s
-        steers = steerable and active is not None and self._waiting[-1] in self._steering(active)
+        may_steer = steerable and rules.mode == "steer"
+        steers = may_steer and active is not None and self._steering(active)[-1:] == self._waiting[-1:]
         return Arrival("steered" if steers else "queued", displaced)
 
     @property
@@ -153,8 +154,8 @@ class Inbox:
         return self._drop([waiting for waiting in self._waiting if waiting.folded][:-MAX_SUMMARY_LINES])
 
     def _drop(self, gone: list[_Waiting]) -> tuple[Inbound, ...]:
-        run_ids = {waiting.message.run_id for waiting in gone}
-        self._waiting = [waiting for waiting in self._waiting if waiting.message.run_id not in run_ids]
+        if run_ids := {waiting.message.run_id for waiting in gone}:
+            self._waiting = [waiting for waiting in self._waiting if waiting.message.run_id not in run_ids]
         return tuple(waiting.message for waiting in gone)
 
 
