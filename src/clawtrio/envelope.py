@@ -27,6 +27,8 @@ class Sender(Record, frozen=True, kw_only=True):
     """Whether this sender may abort anyone's turn, reset sessions and change their settings."""
     approver: bool = False
     """Whether this sender may approve a command that the model wants to run."""
+    evidence: str | None = None
+    """What a check given to `engine.check_rights` needs, besides the id, to judge this sender again."""
 
     def may_abort(self, other: Sender) -> bool:
         return self.admin or self.id == other.id
@@ -72,8 +74,14 @@ class TurnOptions(Record, frozen=True, kw_only=True):
     """Added to the end of the system prompt."""
     tools: tuple[str, ...] | None = None
     """Offer only these of the tools that the sender may use."""
+    attributed: bool = False
+    """The model is told who wrote the message, in a form that no message's text can imitate."""
+    supervised: bool = False
+    """Each call of a tool that only the owner has needs approval. For a conversation that guests write in too."""
     background: bool = False
     """Not from a person: never read as a command, never steers or interrupts, and is no activity for a reset."""
+    ack_max_chars: int | None = None
+    """A reply with `HEARTBEAT_OK` and no more than this much else is silent. It is not streamed."""
 
 
 class Inbound(Record, frozen=True, kw_only=True):

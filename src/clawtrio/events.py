@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from clawtrio.envelope import Inbound, Outcome
+from clawtrio.envelope import Inbound, Outcome, Sender
 from clawtrio.messages import Message, ToolResult
 
 
@@ -106,6 +106,12 @@ class CompactionEnded(Event, frozen=True):
 
 class SessionChanged(Event, frozen=True):
     reason: Literal["create", "patch", "reset", "delete", "compact", "branch"]
+
+
+class SessionStopped(Event, frozen=True):
+    """All of a session's work is to stop, as far as `by` may stop it. That goes for what it began elsewhere too."""
+
+    by: Sender
 
 
 class Diagnostic(Event, frozen=True):

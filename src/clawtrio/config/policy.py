@@ -31,9 +31,10 @@ _ALIASES: Final = {
     "group:plugins": ("group:memory", "group:mcp"),
     "bundle-mcp": ("group:mcp",),
 }
-# Keys under `tools`, and what each guards while it is not served.
+# Keys under `tools`, and what each guards while it, or a key below it, is not served.
 _GUARDS: Final = {
     "sessions": ("sessions_list", "sessions_history", "sessions_send"),
+    "agenttoagent": ("sessions_list", "sessions_history", "sessions_send"),
     "subagents": ("sessions_spawn",),
     "message": ("message",),
     "exec.mode": _COMMANDS,
@@ -99,7 +100,7 @@ def _unmet_restrictions(agent: AgentEntry, unserved: Mapping[Key, Any]) -> Itera
         yield warning, ToolRules(deny=_COMMANDS)
     for key, value in unserved.items():
         name = dotted(key[key.index("tools") + 1 :]).lower().replace("_", "")
-        if (guarded := _GUARDS.get(name)) and value != "full":
+        if (guarded := _GUARDS.get(name) or _GUARDS.get(name.partition(".")[0])) and value != "full":
             yield f"{dotted(key)} is not served, so these tools are off: {', '.join(guarded)}.", ToolRules(deny=guarded)
         elif isinstance(value, dict) and (
             name in _RULES_BY_CASE or (name == "sandbox" and agent.sandbox.mode != "off")

@@ -16,6 +16,7 @@ from clawtrio.config.tree import Key, Table, merge
 
 T = TypeVar("T")
 
+Names = tuple[str, ...]
 Secret = Annotated[str, "secret"]
 """A string, or a reference to a variable or a file. Its value is kept out of errors and logs."""
 Size = Annotated[int, "size"]
@@ -24,6 +25,8 @@ Minutes = Annotated[timedelta, "m"]
 """A duration like `90s` or `1h30m`. A bare number is minutes."""
 Days = Annotated[timedelta, "d"]
 """A duration in which a bare number is days."""
+TimeOfDay = Annotated[int, "time of day"]
+"""Minutes since midnight, written like `08:30`."""
 
 _SECONDS: Final = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _NUMBER: Final = r"(\d{1,15}(?:\.\d+)?)"
@@ -35,6 +38,10 @@ _OLD_NAMES: Final = {
     "steer+backlog": "followup",
     "warn": "warning",
 }
+
+
+class Section(msgspec.Struct, frozen=True, rename="camel"):
+    pass
 
 
 class BadValue(Exception):
@@ -58,6 +65,13 @@ def parse_size(text: str) -> int:
     if not (found := re.fullmatch(_NUMBER + r"\s*(?:([kmgt])i?)?b?", text.strip().lower())):
         raise ValueError("must be a size such as 512kb or 2mb")
     return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+
+
+def parse_time_of_day(text: str) -> int:
+    found = re.fullmatch(r"(\d\d?)(?::([0-5]\d))?", text.strip())
+    if not found or (minutes := int(found[1]) * 60 + int(found[2] or 0)) > 24 * 60:
+        raise ValueError("must be a time from 00:00 to 24:00")
+    return minutes
 
 
 class Builder:
@@ -145,6 +159,8 @@ def _scalar(kind: Any, value: Any) -> Any:
         return parse_duration(str(value), notes[0])
     if kind == Size:
         return parse_size(str(value))
+    if kind == TimeOfDay:
+        return parse_time_of_day(str(value))
     if get_origin(base) is Literal:
         return _choice(get_args(base), value)
     if base is str and type(value) is int:  # Ids of users and chats are often written as numbers.

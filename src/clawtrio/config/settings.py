@@ -7,23 +7,18 @@ None means that the key is not set, where that differs from every value.
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from clawtrio.config.schema import Days, Minutes, Secret, Size
+from clawtrio.config.channels import Binding, Channels, DmScope, GroupChat
+from clawtrio.config.schema import Days, Minutes, Names, Secret, Section, Size, TimeOfDay
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0)]
 Ratio = Annotated[float, Meta(ge=0, le=1)]
 Dollars = Annotated[float, Meta(ge=0)]
-Names = tuple[str, ...]
 WorkspaceAccess = Literal["rw", "ro", "none"]
 QueueMode = Literal["steer", "followup", "collect", "interrupt"]
-DmScope = Literal["main", "per-peer", "per-channel-peer", "per-account-channel-peer"]
-
-
-class Section(Struct, frozen=True, rename="camel"):
-    pass
 
 
 class Switch(Section, frozen=True):
@@ -46,6 +41,10 @@ class Price(Section, frozen=True):
     cache_write: float = 0.0
 
 
+class AgentRuntime(Section, frozen=True):
+    id: str | None = None
+
+
 class ModelSettings(Section, frozen=True):
     """What is None here is left to the catalog."""
 
@@ -60,12 +59,9 @@ class ModelSettings(Section, frozen=True):
     input: Names | None = None
     cost: Price | None = None
     headers: dict[str, Secret] = {}
+    agent_runtime: AgentRuntime | None = None
     compat: dict[str, Any] = {}
     params: dict[str, Any] = {}
-
-
-class AgentRuntime(Section, frozen=True):
-    id: str | None = None
 
 
 class ProviderSettings(Section, frozen=True):
@@ -112,10 +108,24 @@ class ExecSettings(Section, frozen=True):
     background_ms: Count = 10_000
     timeout_sec: Seconds = 1800
     cleanup_ms: Count = 1_800_000
-    notify_on_exit: bool = True
+
+
+class SessionTools(Section, frozen=True):
+    visibility: Literal["self", "tree", "agent", "all"] | None = None
+
+
+class SubagentTools(Section, frozen=True):
+    tools: ToolRules = ToolRules()
+
+
+class AgentToAgent(Switch, frozen=True):
+    allow: Names = ()
 
 
 class Tools(ToolRules, frozen=True):
+    sessions: SessionTools = SessionTools()
+    subagents: SubagentTools = SubagentTools()
+    agent_to_agent: AgentToAgent = AgentToAgent()
     exec: ExecSettings = ExecSettings()
     elevated: OnSwitch = OnSwitch()
 
@@ -149,8 +159,21 @@ class Mcp(Section, frozen=True):
     servers: dict[str, McpServer] = {}
 
 
+class CodexServer(Section, frozen=True):
+    command: str = "codex"
+    args: Names = ("app-server", "--listen", "stdio://")
+    clear_env: Names = ()
+    request_timeout_ms: Positive = 60_000
+    turn_completion_idle_timeout_ms: Positive = 60_000
+
+
+class PluginSettings(Section, frozen=True):
+    app_server: CodexServer = CodexServer()
+
+
 class PluginEntry(Section, frozen=True):
     enabled: bool = True
+    config: PluginSettings = PluginSettings()
 
 
 class Plugins(Section, frozen=True):
@@ -236,6 +259,64 @@ class Sandbox(Section, frozen=True):
     workspace_access: WorkspaceAccess | None = None
 
 
+class ActiveHours(Section, frozen=True):
+    start: TimeOfDay = 0
+    end: TimeOfDay = 24 * 60
+    timezone: str = "user"
+
+
+class Heartbeat(Section, frozen=True):
+    every: Minutes = timedelta(minutes=30)
+    prompt: str | None = None
+    model: str | None = None
+    session: str = "main"
+    isolated_session: bool = False
+    target: str = "none"
+    to: str | None = None
+    account_id: str | None = None
+    ack_max_chars: Count = 300
+    timeout_seconds: Seconds = 600
+    active_hours: ActiveHours | None = None
+
+
+class Subagents(Section, frozen=True):
+    max_concurrent: Positive = 8
+    max_spawn_depth: Annotated[int, Meta(ge=1, le=5)] = 1
+    max_children_per_agent: Positive = 5
+    run_timeout_seconds: Annotated[float, Meta(ge=0)] = 0
+    allow_agents: Names = ()
+    model: str | ModelChoice | None = None
+    thinking: str | None = None
+
+    @property
+    def primary(self) -> str | None:
+        return self.model.primary if isinstance(self.model, ModelChoice) else self.model
+
+
+class CliBackend(Section, frozen=True):
+    command: str | None = None
+    args: Names = ()
+    resume_args: Names = ()
+    input: Literal["arg", "stdin"] = "arg"
+    max_prompt_arg_chars: Positive | None = None
+    output: Literal["text", "json", "jsonl"] = "text"
+    resume_output: Literal["text", "json", "jsonl"] | None = None
+    model_arg: str | None = None
+    model_aliases: dict[str, str] = {}
+    session_arg: str | None = None
+    session_args: Names = ()
+    session_mode: Literal["always", "existing", "none"] = "always"
+    session_id_fields: Names = ("session_id", "sessionId", "conversation_id", "conversationId", "thread_id")
+    system_prompt_arg: str | None = None
+    system_prompt_file_arg: str | None = None
+    system_prompt_when: Literal["first", "always", "never"] = "first"
+    image_arg: str | None = None
+    image_mode: Literal["repeat", "list"] = "repeat"
+    env: dict[str, str] = {}
+    clear_env: Names = ()
+    serialize: bool = False
+
+
 class AgentDefaults(Section, frozen=True):
     model: str | ModelChoice | None = None
     models: dict[str, ListedModel] = {}
@@ -255,6 +336,9 @@ class AgentDefaults(Section, frozen=True):
     memory_search: OnSwitch = OnSwitch()
     compaction: Compaction = Compaction()
     context_pruning: ContextPruning = ContextPruning()
+    cli_backends: dict[str, CliBackend] = {}
+    heartbeat: Heartbeat | None = None
+    subagents: Subagents = Subagents()
 
 
 class AgentEntry(AgentDefaults, frozen=True, kw_only=True):
@@ -262,6 +346,7 @@ class AgentEntry(AgentDefaults, frozen=True, kw_only=True):
     default: bool = False
     name: str | None = None
     agent_dir: str | None = None
+    group_chat: GroupChat = GroupChat()
     tools: Tools = Tools()
 
 
@@ -329,16 +414,47 @@ class QueueSettings(Section, frozen=True):
 
 class Messages(Section, frozen=True):
     queue: QueueSettings = QueueSettings()
+    group_chat: GroupChat = GroupChat()
 
 
 class Commands(Section, frozen=True):
     owner_allow_from: Names = ()
+    allow_from: dict[str, Names] | None = None
 
 
 class Diagnostics(Section, frozen=True):
     enabled: bool = True
     stuck_session_warn_ms: int = 120_000
     stuck_session_abort_ms: int | None = None
+
+
+# Background work
+
+
+class CronRetry(Section, frozen=True):
+    max_attempts: Count = 3
+    backoff_ms: tuple[Positive, ...] = (30_000, 60_000, 300_000)
+
+
+class CronRunLog(Section, frozen=True):
+    keep_lines: Positive = 200
+
+
+class CronSettings(OnSwitch, frozen=True):
+    max_concurrent_runs: Positive = 8
+    store: str | None = None
+    retry: CronRetry = CronRetry()
+    run_log: CronRunLog = CronRunLog()
+
+
+class Hooks(Switch, frozen=True):
+    token: Secret | None = None
+    path: str = "/hooks"
+    max_body_bytes: Size = 262_144
+    default_session_key: str | None = None
+    allow_request_session_key: bool = False
+    allowed_session_key_prefixes: Names = ()
+    allowed_agent_ids: Names | None = None
 
 
 # The gateway
@@ -407,7 +523,11 @@ class Settings(Section, frozen=True):
     session: SessionSettings = SessionSettings()
     messages: Messages = Messages()
     commands: Commands = Commands()
+    channels: Channels = Channels()
+    bindings: tuple[Binding, ...] = ()
     diagnostics: Diagnostics = Diagnostics()
+    cron: CronSettings = CronSettings()
+    hooks: Hooks = Hooks()
     gateway: GatewaySettings = GatewaySettings()
 
 
@@ -431,5 +551,7 @@ class OwnSettings(Section, frozen=True):
     spend: Spend = Spend()
     lanes: dict[str, Positive] = {}
     guest_tools: Names = ()
+    channels: Channels = Channels()
+    """Laid over the `channels` of `openclaw.json`, for the keys that OpenClaw would refuse."""
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import base64
+import math
+from collections.abc import Callable
 from typing import Final
 
 import trio
@@ -17,7 +19,7 @@ from clawtrio.engine.reply import Reply
 from clawtrio.engine.tool_context import CallContext
 from clawtrio.envelope import Inbound
 from clawtrio.errors import ClawtrioError, ModelError, StorageError
-from clawtrio.events import MessageAdded, ThinkingDelta, ToolEnded, ToolProgress, ToolStarted
+from clawtrio.events import MessageAdded, Queued, ThinkingDelta, ToolEnded, ToolProgress, ToolStarted
 from clawtrio.messages import (
     AssistantMessage,
     Image,
@@ -35,6 +37,8 @@ from clawtrio.queue.inbox import Batch, Inbox
 from clawtrio.queue.lanes import Slot
 from clawtrio.runtimes.api import Job, Prompt
 from clawtrio.storage.api import Claim
+from clawtrio.storage.rows import RowChanges
+from clawtrio.transcript.branch import Branch
 from clawtrio.transcript.entries import MessageEntry
 from clawtrio.transcript.file import new_entry_id
 
@@ -43,7 +47,7 @@ SMALLEST_ANSWER_TOKENS: Final = 1024
 
 
 class LiveConversation:
-    """Implements `Conversation`."""
+    """Implements `Hosted`."""
 
     def __init__(
         self, core: Core, claim: Claim, job: Job, lead: Inbound, inbox: Inbox, housekeeping: Housekeeping, slot: Slot
@@ -55,6 +59,8 @@ class LiveConversation:
         self.reply = Reply(lead, core.ledger.publish)
         self.pulse = Pulse()
         self.steerable = True
+        self.steered = trio.Event()
+        self._offered: list[Batch] = []
         self._core, self._lead, self._inbox, self._housekeeping, self._slot = core, lead, inbox, housekeeping, slot
         self._agent, self._window = core.agent(lead.session_key), job.models[0].context_window
         self._ids = lead.session_key, lead.run_id
@@ -118,10 +124,25 @@ class LiveConversation:
             result = await self._core.toolbox.call(self.job.tools, call, context)
         finally:
             context.close()
-        self._add_result(call, cap_tool_result(result.content, self._window), result.is_error)
+        self.call_ended(call, result.content, result.is_error)
 
-    async def save(self) -> None:
-        await self.claim.commit()
+    def call_began(self, call: ToolCall) -> None:
+        if not self._slot.is_lent:
+            self.pulse.beat("tool")
+        self._core.ledger.publish(ToolStarted(*self._ids, call.id, call.name, call.arguments))
+
+    def call_ended(self, call: ToolCall, content: tuple[Text | Image, ...], is_error: bool) -> None:
+        self._add_result(call, cap_tool_result(content, self._window), is_error)
+
+    def tool_context(self, show: Callable[[str], None] = lambda _: None) -> CallContext:
+        return CallContext(self._core, self._lead, self.claim.row, self._slot, self.pulse, show)
+
+    @property
+    def branch(self) -> Branch:
+        return self.claim.branch
+
+    async def save(self, changes: RowChanges | None = None) -> None:
+        await self.claim.commit(changes)
         if not self._open_calls:
             self.consider_housekeeping()
 
@@ -133,23 +154,39 @@ class LiveConversation:
         self.steerable = bool(texts) or not closing
         return texts
 
+    async def await_steering(self) -> list[UserMessage]:
+        while True:
+            self._offered = self._inbox.peek_steering(self._lead)
+            due_s = self._inbox.quiet_at_s if self._offered else math.inf
+            if trio.current_time() >= due_s:
+                return [_user_message(batch) for batch in self._offered]
+            self.steered = trio.Event()
+            with trio.move_on_at(due_s):
+                await self.steered.wait()
+
+    def accept_steering(self) -> None:
+        for batch in self._offered:
+            if still_waiting := self._inbox.remove(batch.messages.__contains__):
+                self.take_in(Batch(still_waiting, batch.overflow))
+
+    def refuse_steering(self) -> None:
+        if self.steerable:
+            self.steerable = False
+            told = {message.run_id for batch in self._inbox.peek_steering(self._lead) for message in batch.messages}
+            for position, message in enumerate(self._inbox, 1):
+                if message.run_id in told:
+                    self._core.ledger.publish(Queued(message.session_key, message.run_id, position))
+
     # What the run uses
 
     def take_in(self, batch: Batch) -> str | None:
         """Returns the text that is added. There is none if the transcript has it all, from before a restart."""
-        self.taken += (message for message in batch.messages if message not in self.taken)
+        known = {message.run_id for message in self.taken}
+        self.taken += (message for message in batch.messages if message.run_id not in known)
         batch = Batch(tuple(message for message in batch.messages if not self._is_stored(message)), batch.overflow)
         if not batch.messages:
             return None
-        images = [
-            Image(base64.b64encode(image.data).decode(), image.mime_type)
-            for message in batch.messages
-            for image in message.images
-        ]
-        first = batch.messages[0]
-        message = UserMessage(
-            (Text(batch.text), *images) if images else batch.text, first.accepted_at, f"{first.run_id}:user"
-        )
+        first, message = batch.messages[0], _user_message(batch)
         self._core.ledger.publish(MessageAdded(first.session_key, first.run_id, self._append(message), message))
         return batch.text
 
@@ -158,7 +195,7 @@ class LiveConversation:
         if isinstance(message, AssistantMessage):
             self.answers.append(message)
             self.reply.end_answer(text_of(message.content))
-            self._open_calls = message.tool_calls
+            self._open_calls += message.tool_calls
         elif isinstance(message, ToolResult):
             self._open_calls = [call for call in self._open_calls if call.id != message.tool_call_id]
 
@@ -183,7 +220,8 @@ class LiveConversation:
         self._append(ending)
 
     def consider_housekeeping(self) -> None:
-        self._housekeeping.consider(take_snapshot(self.claim, self._lead, self.job))
+        if not self._core.runtimes.keeps_context(self.job):
+            self._housekeeping.consider(take_snapshot(self.claim, self._lead, self.job))
 
     def _is_stored(self, message: Inbound) -> bool:
         is_recovered = self._core.ledger.open[message.run_id].origin == "recovered"
@@ -217,3 +255,13 @@ class LiveConversation:
             MessageEntry(entry_id, self.claim.branch.cursor, iso_time(self._core.clock()), message, run_ids)
         )
         return entry_id
+
+
+def _user_message(batch: Batch) -> UserMessage:
+    images = [
+        Image(base64.b64encode(image.data).decode(), image.mime_type)
+        for message in batch.messages
+        for image in message.images
+    ]
+    first = batch.messages[0]
+    return UserMessage((Text(batch.text), *images) if images else batch.text, first.accepted_at, f"{first.run_id}:user")

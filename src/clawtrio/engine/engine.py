@@ -13,6 +13,7 @@ from clawtrio.engine.core import Core, RightsCheck
 from clawtrio.engine.delivery import Courier
 from clawtrio.engine.intake import Intake
 from clawtrio.engine.ledger import Listener
+from clawtrio.engine.run import StopReason
 from clawtrio.engine.session import BusySessions
 from clawtrio.engine.sessions import Sessions
 from clawtrio.engine.turn import Turn
@@ -97,13 +98,15 @@ class Engine:
         await turn.accepted()
         return turn
 
-    async def abort(self, session_key: str, run_id: str | None = None, *, by: Sender = OWNER) -> list[str]:
+    async def abort(
+        self, session_key: str, run_id: str | None = None, *, by: Sender = OWNER, reason: StopReason = "user"
+    ) -> list[str]:
         """Stop one turn, or all of a session's that `by` may stop. Returns their run ids, the queued ones first.
 
         By then the model's socket is closed, the tools' processes are gone and the outcomes are stored.
         """
         async with self.sessions._in_line(session_key) as session:
-            return await session.abort(by, run_id)
+            return await session.abort(by, run_id, reason)
 
     def listen(self, listener: Listener) -> AbstractContextManager[None]:
         """Call `listener` with every event of every session, for the length of a `with` block. It must not block."""

@@ -25,7 +25,7 @@ from clawtrio.nursery import open_plain_nursery
 from clawtrio.providers.api import Provider
 from clawtrio.providers.models import open_models
 from clawtrio.queue.lanes import Lanes
-from clawtrio.runtimes.embedded import EmbeddedRuntime
+from clawtrio.runtimes.choice import Runtimes
 from clawtrio.runtimes.meter import Meter
 from clawtrio.storage.local.storage import open_local_storage
 from clawtrio.tools.api import Tool
@@ -80,7 +80,7 @@ async def open_engine(
             storage=storage,
             models=models,
             meter=meter,
-            runtime=EmbeddedRuntime(meter, own.max_steps),
+            runtimes=Runtimes(config, clock, meter, toolbox.processes),
             toolbox=toolbox,
             prompts=SystemPrompts(),
             lanes=Lanes(_lane_widths(config)),

@@ -15,6 +15,7 @@ class Reply:
     def __init__(self, message: Inbound, publish: Callable[[Event], None]) -> None:
         self._ids = message.session_key, message.run_id
         self._publish = publish
+        self._ack_max_chars = message.options.ack_max_chars
         self._shown: list[str] = []
         self._begin_answer()
 
@@ -28,15 +29,21 @@ class Reply:
         return "".join(self._received)
 
     def feed(self, chunk: str) -> None:
-        self._received.append(chunk)
-        self._show(self._filter.feed(chunk))
+        if self._ack_max_chars is None:
+            self._received.append(chunk)
+            self._show(self._filter.feed(chunk))
 
     def end_answer(self, whole: str) -> None:
         """`whole` has the last word, since a provider need not stream."""
         if not whole.startswith(self.unfinished):
             self.take_back()
-        self._show(self._filter.feed(whole[len(self.unfinished) :]) + self._filter.finish())
-        self._begin_answer()
+        rest = self._filter.feed(whole[len(self.unfinished) :]) + self._filter.finish()
+        if self._filter.acknowledged and self._ack_max_chars is not None and len(rest) <= self._ack_max_chars:
+            self._answer_from = 0  # What was said on the way, before a tool call, goes too.
+            self.take_back()
+        else:
+            self._show(rest)
+            self._begin_answer()
 
     def take_back(self) -> None:
         if len(self._shown) > self._answer_from:

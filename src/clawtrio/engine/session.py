@@ -70,6 +70,8 @@ class Session:
             return
         if run and arrival.action == "steered":
             ledger.publish(Steered(self.key, message.run_id, run.lead.run_id))
+            if run.conversation:
+                run.conversation.steered.set()
         else:
             ledger.publish(Queued(self.key, message.run_id, len(self.inbox)))
         if run and arrival.action == "interrupt":

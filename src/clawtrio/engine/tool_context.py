@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -11,16 +11,24 @@ from clawtrio.engine.pulse import Pulse
 from clawtrio.envelope import Inbound
 from clawtrio.queue.lanes import Slot
 from clawtrio.storage.rows import SessionRow
+from clawtrio.tools.api import Tool
 
 
 class CallContext:
     """Implements `ToolContext`."""
 
     def __init__(
-        self, core: Core, message: Inbound, row: SessionRow, slot: Slot, pulse: Pulse, show: Callable[[str], None]
+        self,
+        core: Core,
+        message: Inbound,
+        row: SessionRow,
+        slot: Slot,
+        pulse: Pulse,
+        show: Callable[[str], None],
+        tools: Sequence[Tool] = (),
     ) -> None:
         agent = core.agent(message.session_key)
-        self.message, self.row = message, row
+        self.message, self.row, self.tools = message, row, tools
         self.agent_id: str = agent.id
         self.workspace: Path = agent.workspace
         self._core, self._slot, self._pulse, self._show = core, slot, pulse, show

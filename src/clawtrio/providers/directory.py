@@ -20,6 +20,10 @@ DEFAULT_WINDOW: Final = 200_000
 DEFAULT_MAX_TOKENS: Final = 8192
 CUSTOM_API: Final = "custom"
 MAX_CHOICES_SHOWN: Final = 40
+CODEX: Final = "codex"
+CLAUDE_CLI: Final = "claude-cli"
+_MAKERS: Final = {CODEX: "openai", CLAUDE_CLI: "anthropic"}
+_RUNTIME_ALIASES: Final = {"codex-app-server": CODEX, **dict.fromkeys(("auto", "pi", "openclaw", "embedded"))}
 
 _log = logging.getLogger(__name__)
 
@@ -31,6 +35,8 @@ class Directory:
         self._config = config
         self._own = own
         self._providers = {name.strip().lower(): settings for name, settings in config.models.providers.items()}
+        backends = (name for agent in config.agents_by_id.values() for name in agent.settings.cli_backends)
+        self._programs = {*(_MAKERS.keys() - self._providers.keys() - own.keys()), *map(str.lower, backends)}
         self._listings: dict[str, dict[str, ModelSettings]] = {}
         self._chains: dict[str, list[Model]] = {}
 
@@ -127,7 +133,8 @@ class Directory:
     def _named(self, agent: Agent) -> list[str]:
         """The models that the agent's config names. They exist on the word of whoever wrote it."""
         refs = [agent.model or self._default(), *agent.fallbacks, *agent.models]
-        refs += [agent.compaction.model, agent.compaction.memory_flush.model]
+        refs += [agent.compaction.model, agent.compaction.memory_flush.model, agent.settings.subagents.primary]
+        refs += [agent.settings.heartbeat.model] if agent.settings.heartbeat else []
         return [ref for ref in refs if ref and not ref.endswith("/*")]
 
     def _is_named(self, model: Model, agent: Agent) -> bool:
@@ -137,6 +144,8 @@ class Directory:
         """Whether the model may be chosen without being named."""
         if agent.models and not any(name.strip().lower() == f"{model.provider}/*" for name in agent.models):
             return False
+        if model.provider in self._programs:  # The program knows its own models. The id will be one of its arguments.
+            return not model.id.startswith("-")
         listing = self._listing(model.provider)
         # For a provider that lists nothing, `provider/*` is the only way to open all of its models.
         return model.provider in self._own or model.id.lower() in listing or bool(agent.models and not listing)
@@ -165,12 +174,12 @@ class Directory:
         return provider, listed.id if listed else spelled.get((provider, model_id.lower()), model_id)
 
     def _is_provider(self, name: str) -> bool:
-        return name in self._providers or name in PROVIDERS or name in self._own
+        return name in self._providers or name in PROVIDERS or name in self._own or name in self._programs
 
     def _listing(self, provider: str) -> dict[str, ModelSettings]:
         """The provider's models by their ids in lower case."""
         if provider not in self._listings:
-            known = {model.id: model for model in known_models(provider)}
+            known = {model.id: model for model in known_models(_MAKERS.get(provider, provider))}
             listing = dict(known) if self._config.models.mode == "merge" else {}
             for model in self.provider(provider).models:
                 base = known.get(model.id.lower(), model)
@@ -184,6 +193,14 @@ class Directory:
     def _api(self, provider: str, model_id: str) -> str:
         default = CUSTOM_API if provider in self._own else PROVIDERS[provider].api if provider in PROVIDERS else None
         return self.settings(provider, model_id).api or self.provider(provider).api or default or "openai-completions"
+
+    def _runtime(self, provider: str, model_id: str, agent: Agent) -> str | None:
+        listed = [each for ref, each in agent.models.items() if self._split(ref, agent) == (provider, model_id)]
+        listed += [each for ref, each in agent.models.items() if ref.strip().lower() == f"{provider}/*"]
+        places = (*listed, self.settings(provider, model_id), self.provider(provider))
+        names = (place.agent_runtime.id for place in places if place.agent_runtime and place.agent_runtime.id)
+        name = provider if provider in self._programs else next(names, "auto").strip().lower()
+        return _RUNTIME_ALIASES.get(name, name)
 
     def _find(self, ref: str, agent: Agent) -> Model | None:
         if (name := self._split(ref, agent)) is None:
@@ -212,6 +229,7 @@ class Directory:
             sees_images=is_multimodal if settings.input is None else "image" in settings.input,
             price=Cost(*structs.astuple(settings.cost or Price())),
             agent_id=agent.id,
+            runtime=self._runtime(provider, model_id, agent),
             params=params,
             compat=(known.compat if known else {}) | settings.compat,
         )

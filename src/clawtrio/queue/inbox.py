@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Final, Literal
@@ -13,6 +14,7 @@ from clawtrio.queue.settings import QueueRules
 
 MAX_SUMMARY_LINES: Final = 100
 SUMMARY_LINE_CHARS: Final = 160
+MAX_NAME_CHARS: Final = 40
 
 
 class Batch(Struct, frozen=True):
@@ -26,13 +28,13 @@ class Batch(Struct, frozen=True):
         if self.overflow:
             count = len(self.messages)
             heading = f"[Queue overflow] {count} earlier message{'s' * (count > 1)} did not fit the queue. In short:"
-            return "\n".join([heading, *(f"- {_gist(message.text)}" for message in self.messages)])
+            return "\n".join([heading, *(f"- {_gist(_words(message))}" for message in self.messages)])
         if len(self.messages) == 1:
-            return self.messages[0].text
+            return _words(self.messages[0])
         parts = ["[Messages that arrived while you were busy]"]
         for number, message in enumerate(self.messages, 1):
-            author = f" (from {message.sender.name})" if message.sender.name else ""
-            parts.append(f"---\nQueued #{number}{author}\n{message.text}")
+            author = f" (from {message.sender.name})" if message.sender.name and not message.options.attributed else ""
+            parts.append(f"---\nQueued #{number}{author}\n{_words(message)}")
         return "\n\n".join(parts)
 
 
@@ -171,6 +173,16 @@ def _first_batch(queue: list[_Waiting]) -> Batch:
         return other is first or (alike and same_audience(first.message, other.message))
 
     return Batch(tuple(waiting.message for waiting in takewhile(joins, queue)), overflow=first.folded)
+
+
+def _words(message: Inbound) -> str:
+    """Every line of an attributed message is quoted, so that none of them can pass for the line that names a sender."""
+    if not message.options.attributed:
+        return message.text
+    sender = message.sender
+    name = " ".join(re.findall(r"[\w.'-]+", sender.name or ""))[:MAX_NAME_CHARS]
+    heading = f"From {'the owner' if sender.owner else 'a guest'}, {sender.id}" + (f' ("{name}"):' if name else ":")
+    return "\n".join([heading, *(f"> {line}" for line in message.text.splitlines())])
 
 
 def _gist(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, Protocol
@@ -31,6 +31,10 @@ class ToolContext(Protocol):
 
     @property
     def workspace(self) -> Path: ...
+
+    @property
+    def tools(self) -> Sequence[Tool]:
+        """What the run is offered. Work that a tool hands to another session should be offered no more."""
 
     def progress(self, text: str) -> None:
         """Show partial output. It also tells the watchdog that the tool is alive."""
