@@ -9,7 +9,7 @@ from clawtrio.envelope import Sender
 from clawtrio.errors import Unavailable
 from clawtrio.testing import call as tool_call
 from tests.support.crashing_disk import FailingDisk
-from tests.support.world import MAIN, ended, queue, run_inline, used
+from tests.support.world import MAIN, ended, queue, run_inline
 
 
 async def stored_outcome(world, turn):
