@@ -8,7 +8,7 @@ import trio
 from clawtrio.envelope import Sender
 from clawtrio.errors import Unavailable
 from clawtrio.testing import call as tool_call
-from tests.support.crashing_disk import FailingDisk
+from tests.support.crashing_disk import CrashingDisk, FailingDisk
 from tests.support.world import MAIN, ended, queue, run_inline
 
 
@@ -206,3 +206,23 @@ async def test_a_message_that_steered_before_a_restart_is_not_dropped_after_it(w
     engine.start()
     await world.drain()
     assert (await stored_outcome(world, steer)).answered_by == lead.run_id
+
+
+async def test_a_transcript_whose_first_write_failed_survives_a_power_cut_after_its_second(world):
+    class FullAtFirst(CrashingDisk):
+        failing = FailingDisk(count=2)  # The write, and the attempt to take it back.
+
+        def around(self, step, call, *args):
+            around = self.failing.around if step in ("write", "truncate") else super().around
+            return around(step, call, *args)
+
+    world.state, world.model.otherwise = world.state / "state", "ok"
+    with FullAtFirst(world.state) as disk:
+        await world.start()
+        assert [(await world.ask(text)).status for text in ("one", "two")] == ["failed", "answered"]
+        disk._crashes.clear()
+        disk.crash_here("after the answer")
+        crashes = disk._crashes.copy()
+        await world.stop()
+    for crash in crashes:
+        assert any(b'"two"' in file[1] for path, file in crash.files.items() if path.suffix == ".jsonl"), crash

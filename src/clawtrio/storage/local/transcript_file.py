@@ -110,10 +110,10 @@ class TranscriptFile:
         elif not self._ends_cleanly:
             lines = b"\n" + lines
         try:
+            if not size:  # First, so that a file with anything in it has a name that lasts, however this ends.
+                disk.sync_folder(self.path.parent)
             disk.write(fd, lines)
             disk.sync(fd)
-            if not size:
-                disk.sync_folder(self.path.parent)
         except OSError:
             # After a failed sync the kernel may never write these bytes, though reads show them.
             self._failed_write = (inode, size)
