@@ -226,3 +226,15 @@ async def test_a_transcript_whose_first_write_failed_survives_a_power_cut_after_
         await world.stop()
     for crash in crashes:
         assert any(b'"two"' in file[1] for path, file in crash.files.items() if path.suffix == ".jsonl"), crash
+
+
+@pytest.mark.parametrize(("full_for_s", "status"), [(3, "answered"), (20, "failed")])
+async def test_a_run_waits_a_while_for_the_disk_to_take_the_outcome_before_it(world, full_for_s, status):
+    await world.start(queue(mode="followup"))
+    _, call = await world.begin("first")
+    second = await world.send("second")
+    with FailingDisk(count=1000):
+        call.answer("ok")
+        assert not await world.maybe_call(full_for_s)
+    await world.drain()
+    assert (await ended(second)).status == status

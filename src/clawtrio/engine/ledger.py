@@ -5,6 +5,9 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Final
+
+import trio
 
 from clawtrio.clock import Clock
 from clawtrio.engine.delivery import Delivery
@@ -17,6 +20,8 @@ from clawtrio.storage.api import Storage
 log = logging.getLogger("clawtrio.engine")
 
 Listener = Callable[[Event], None]
+
+DISK_PATIENCE_S: Final = 10
 
 
 class Ledger:
@@ -95,6 +100,15 @@ class Ledger:
             log.error("Could not store the outcome of %s: %s", outcomes[0].run_id, error)
             self.unwritten.update((outcome.run_id, outcome) for outcome in outcomes)
         return outbox
+
+    async def require_stored(self, session_key: str) -> None:
+        """No run begins before the earlier outcomes are stored, or a crash would bring older turns back after it."""
+        for _ in range(DISK_PATIENCE_S):
+            await self.catch_up()
+            if all(outcome.session_key != session_key for outcome in self.unwritten.values()):
+                return
+            await trio.sleep(1)
+        raise StorageError("The state directory cannot be written. The disk may be full.")
 
     async def catch_up(self) -> None:
         if outcomes := list(self.unwritten.values()):

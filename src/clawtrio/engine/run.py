@@ -120,7 +120,7 @@ class Run:
     async def _attempt(self, held: AsyncExitStack) -> Ending:
         try:
             await self._take_lane(held)
-            await self._core.ledger.catch_up()  # Or a crash would bring back turns that are older than this one.
+            await self._core.ledger.require_stored(self.lead.session_key)
             claim = await held.enter_async_context(self._core.storage.claim(*first_fields(self.lead)))
             if self._core.ledger.open[self.lead.run_id].origin == "recovered":
                 return await self._resume(claim)
@@ -144,7 +144,8 @@ class Run:
     async def _roll_over(self, claim: Claim) -> None:
         """Only a person's message to an idle session does this, so a conversation in progress is never cut."""
         lead = self.lead
-        policy = reset_policy(self._core.config.session, lead.session_key, lead.route.channel)
+        lasting = self._core.runtimes.holds_session(claim.row)
+        policy = reset_policy(self._core.config.session, lead.session_key, lead.route.channel, lasting)
         if self._was_idle and not lead.options.background and has_expired(claim.row, policy, lead.accepted_at):
             self._housekeeping.cancel()
             await claim.restart(fields_after_reset(claim.row, keep_choices=False))
@@ -166,7 +167,7 @@ class Run:
         return self.conversation
 
     async def _converse(self, conversation: LiveConversation) -> Ending:
-        await self._core.runtime.run(conversation.job, conversation)
+        await self._core.runtimes.run(conversation.job, conversation)
         return Ending("answered")
 
     async def _resume(self, claim: Claim) -> Ending:
@@ -252,7 +253,7 @@ class Run:
 
 def _stored_ending(last: object) -> Ending | None:
     """How a run ended, if its last entry says that it did."""
-    if not isinstance(last, AssistantMessage) or last.tool_calls:
+    if not isinstance(last, AssistantMessage) or last.tool_calls or last.stop_reason == "toolUse":
         return None
     if last.stop_reason in ("aborted", "error"):
         return Ending("aborted" if last.stop_reason == "aborted" else "failed", last.error_message, is_stored=True)
