@@ -1,0 +1,80 @@
+"""The task for one run of a job: in which session, with which rights, and for which chat."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from clawtrio import keys
+from clawtrio.automation.cron.job import Delivery, Job, check_served
+from clawtrio.automation.routes import home_session, route_to
+from clawtrio.automation.task import Task
+from clawtrio.config.resolved import Config
+from clawtrio.engine.choices import checked_level
+from clawtrio.engine.engine import Engine
+from clawtrio.envelope import Route, TurnOptions
+
+DEFAULT_TIMEOUT_S: Final = 3600
+
+
+def home_of(config: Config, job: Job) -> str:
+    return home_session(config, keys.agent_id(job.agent_id or config.default_agent), job.session_key)
+
+
+def agent_of(config: Config, job: Job) -> str:
+    return keys.agent_of(session_of(config, job), config.default_agent)
+
+
+def session_of(config: Config, job: Job) -> str:
+    home = home_of(config, job)
+    if job.session_target in ("main", "current"):
+        return home
+    name = f"cron:{job.id}" if job.is_isolated else job.session_target.removeprefix("session:")
+    agent_id = keys.agent_id(job.agent_id) if job.agent_id else keys.agent_of(home, config.default_agent)
+    return keys.canonical_key(name, agent_id)
+
+
+def check(engine: Engine, job: Job) -> None:
+    """Raises what would keep the job from ever running."""
+    check_served(job)
+    engine.sessions.key(home_of(engine.config, job))
+    agent = engine.config.agent(agent_of(engine.config, job))
+    if job.payload.model:
+        engine.models.resolve(job.payload.model, agent)
+    checked_level("thinkingLevel", job.payload.thinking)
+
+
+def run_prefix(job: Job) -> str:
+    """The same until the run is in the job's state, so that a crash cannot make two runs of one."""
+    return f"cron:{job.id}:{job.state.runs + 1}:"
+
+
+def run_id(job: Job, due_ms: int) -> str:
+    return f"{run_prefix(job)}{due_ms}"
+
+
+async def task_for(engine: Engine, job: Job, due_ms: int, not_before_ms: int = 0) -> Task:
+    key, home = session_of(engine.config, job), home_of(engine.config, job)
+    payload, delivery = job.payload, job.delivery or Delivery(mode="announce")
+    announces = delivery.mode == "announce"
+    route = await route_to(engine, delivery, home) if announces else Route()
+    return Task(
+        id=run_id(job, due_ms),
+        kind="cron",
+        title=job.name,
+        created_at=engine.clock(),
+        session_key=key,
+        text=f"[Scheduled job {job.name!r}, id {job.id}, is due now]\n{payload.words}",
+        sender=job.maker,
+        route=route,
+        options=TurnOptions(
+            lane="main" if job.session_target == "main" else "cron-nested",
+            model=payload.model,
+            thinking=payload.thinking,
+            timeout_s=DEFAULT_TIMEOUT_S if payload.timeout_seconds is None else payload.timeout_seconds or None,
+            tools=payload.tools_allow,
+        ),
+        source_id=job.id,
+        due_at=not_before_ms,
+        fresh=job.is_isolated,
+        show_in=home if announces and not route.to and key != home else None,
+    )
