@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from clawtrio import errors as errors
     from clawtrio import events as events
     from clawtrio import messages as messages
+    from clawtrio.channels.api import Channel as Channel
+    from clawtrio.channels.api import Incoming as Incoming
+    from clawtrio.channels.opening import open_channels as open_channels
     from clawtrio.engine.core import Compaction as Compaction
     from clawtrio.engine.engine import Engine as Engine
     from clawtrio.engine.opening import open_engine as open_engine
@@ -30,6 +33,8 @@ __version__ = "0.1.0"
 
 _MODULES = ("errors", "events", "messages")
 _HOMES = {
+    **dict.fromkeys(("Channel", "Incoming"), "channels.api"),
+    "open_channels": "channels.opening",
     "Compaction": "engine.core",
     "Engine": "engine.engine",
     "open_engine": "engine.opening",

@@ -8,9 +8,20 @@ import sys
 from clawtrio import __version__
 
 COMMANDS = {
+    "setup": "Choose a model, and check that it answers",
     "chat": "Chat in the terminal",
     "agent": "Send one message and print the reply",
     "gateway": "Run the gateway",
+    "status": "Show the gateway, the model and the latest sessions",
+    "sessions": "List, read, search and change sessions",
+    "queue": "Show or stop what runs and waits",
+    "usage": "Add up tokens and cost by day, model or session",
+    "devices": "Pair and remove other machines",
+    "doctor": "Find unsafe settings and damaged files",
+    "import": "Convert a state directory of OpenClaw 2026.9",
+    "service": "Install a systemd user unit for the gateway",
+    "completion": "Print a shell's completion script",
+    "pairing": "Let people write to the agent from a chat service",
     "transcript": "Read a transcript's context or token totals",
     "bench": "Measure how fast transcripts are read",
 }

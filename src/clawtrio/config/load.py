@@ -66,6 +66,7 @@ class _Loader:
         own = builder.build(OwnSettings, self.root["clawtrio"], ("clawtrio",))
         for key in builder.unknown:
             raise BadValue(key, "is not a setting of clawtrio")
+        own = self._with_database_url(own, secrets)
         builder.build(Compaction, self.root.get("compaction") or Table(), ("compaction",))
         settings = self._without_proxy_auth(builder.build(Settings, self.root))
         unserved = {key: value for key, value in builder.unknown.items() if dotted(key) not in _NOT_SETTINGS}
@@ -84,6 +85,18 @@ class _Loader:
             secret_names=secrets.names(),
             secret_values=secrets.values(),
         )
+
+    def _with_database_url(self, own: OwnSettings, secrets: Secrets) -> OwnSettings:
+        """The variable counts unless the config names a database."""
+        key = ("clawtrio", "database", "url")
+        if own.database.url is None and _table(self.root, *key[:2]).get("url"):
+            raise BadValue(key, "has no value")  # Going on with local files would look as if all had been forgotten.
+        if ambient := self._environ.get("CLAWTRIO_DATABASE_URL", "").strip():
+            secrets.note_url(ambient)
+        if not (url := own.database.url or ambient):
+            return own
+        secrets.note_url(url)
+        return structs.replace(own, database=structs.replace(own.database, url=url))
 
     def _without_proxy_auth(self, settings: Settings) -> Settings:
         if settings.gateway.auth.mode != "trusted-proxy":

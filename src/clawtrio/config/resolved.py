@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from clawtrio import keys
+from clawtrio.config.channels import SERVICES, ServiceSettings, overlay
 from clawtrio.config.policy import ToolPolicy
 from clawtrio.config.settings import (
     AgentEntry,
@@ -74,6 +75,20 @@ class Config(Settings, frozen=True, kw_only=True):
     @property
     def agent_ids(self) -> tuple[str, ...]:
         return tuple(self.agents_by_id)
+
+    @property
+    def chat_services(self) -> dict[str, ServiceSettings]:
+        """The services that are configured and switched on."""
+        found = {}
+        for name in SERVICES:
+            theirs, own = getattr(self.channels, name), getattr(self.own.channels, name)
+            if (theirs or own) and self.plugins.permits(name):
+                found[name] = overlay(theirs or own, own)
+                if theirs and own and theirs.accounts and own.accounts:
+                    both = (theirs.accounts | own.accounts).items()
+                    merged = {key: overlay(theirs.accounts.get(key, account), account) for key, account in both}
+                    found[name] = overlay(found[name], ServiceSettings(accounts=merged))
+        return {name: service for name, service in found.items() if service.enabled is not False}
 
     def agent(self, agent_id: str) -> Agent:
         if agent := self.agents_by_id.get(agent_id) or self.agents_by_id.get(agent_id.strip().lower()):

@@ -16,7 +16,6 @@ from clawtrio.config.tree import Key, Table, merge
 
 T = TypeVar("T")
 
-Names = tuple[str, ...]
 Secret = Annotated[str, "secret"]
 """A string, or a reference to a variable or a file. Its value is kept out of errors and logs."""
 Size = Annotated[int, "size"]
@@ -38,10 +37,6 @@ _OLD_NAMES: Final = {
     "steer+backlog": "followup",
     "warn": "warning",
 }
-
-
-class Section(msgspec.Struct, frozen=True, rename="camel"):
-    pass
 
 
 class BadValue(Exception):

@@ -55,6 +55,13 @@ class Secrets:
         self._note(key, secret := str(value).strip())
         return secret or None
 
+    def note_url(self, url: str) -> None:
+        """Keep a database's address secret, and the password in it."""
+        from urllib.parse import unquote
+
+        passwords = re.findall(r"://[^:/@]*:(.+)@", url) + re.findall(r"password\s*=\s*'?([^\s&']+)", url)
+        self._values.update((url, *passwords, *map(unquote, passwords)))
+
     def values(self) -> tuple[str, ...]:
         """The longest first, so that one which contains another is masked whole."""
         values = self._values | {self._environ[name].strip() for name in self._names if name in self._environ}

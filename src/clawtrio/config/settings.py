@@ -7,18 +7,23 @@ None means that the key is not set, where that differs from every value.
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from clawtrio.config.channels import Binding, Channels, DmScope, GroupChat
-from clawtrio.config.schema import Days, Minutes, Names, Secret, Section, Size, TimeOfDay
+from clawtrio.config.schema import Days, Minutes, Secret, Size, TimeOfDay
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0)]
 Ratio = Annotated[float, Meta(ge=0, le=1)]
 Dollars = Annotated[float, Meta(ge=0)]
+Names = tuple[str, ...]
 WorkspaceAccess = Literal["rw", "ro", "none"]
 QueueMode = Literal["steer", "followup", "collect", "interrupt"]
+
+
+class Section(Struct, frozen=True, rename="camel"):
+    pass
 
 
 class Switch(Section, frozen=True):
@@ -163,6 +168,9 @@ class CodexServer(Section, frozen=True):
     command: str = "codex"
     args: Names = ("app-server", "--listen", "stdio://")
     clear_env: Names = ()
+    mode: Literal["yolo", "guardian"] | None = None
+    approval_policy: Literal["never", "on-request", "on-failure", "untrusted"] | None = None
+    sandbox: Literal["read-only", "workspace-write", "danger-full-access"] | None = None
     request_timeout_ms: Positive = 60_000
     turn_completion_idle_timeout_ms: Positive = 60_000
 
@@ -539,6 +547,11 @@ class Spend(Section, frozen=True):
     per_day_usd: Dollars | None = None
 
 
+class Database(Section, frozen=True):
+    url: Secret | None = None
+    lease_seconds: Annotated[float, Meta(ge=0.5, le=3600)] = 10
+
+
 class OwnSettings(Section, frozen=True):
     """The root of `<state>/clawtrio/config.json5`."""
 
@@ -549,6 +562,7 @@ class OwnSettings(Section, frozen=True):
     outcome_retention_days: Annotated[float, Meta(gt=0)] = 7
     context_cache_mb: Annotated[float, Meta(ge=0)] = 32
     spend: Spend = Spend()
+    database: Database = Database()
     lanes: dict[str, Positive] = {}
     guest_tools: Names = ()
     channels: Channels = Channels()

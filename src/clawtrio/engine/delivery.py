@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import uuid
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Final
 
@@ -37,6 +37,18 @@ class Delivery:
     def waiting(self) -> int:
         return sum(map(len, self._chats.values()))
 
+    def waiting_ids(self, route: Route) -> list[str]:
+        """What the outbox holds for a chat. A reply has the id of its run."""
+        return [outgoing.id for outgoing in self._chats.get(route, ())]
+
+    async def permits(self, session_key: str, route: Route) -> bool:
+        """Whether the send policy lets a session be heard on a route just now."""
+        return may_send(self._policy, session_key, route.channel, await self._storage.row(session_key))
+
+    @property
+    def channels(self) -> Collection[str]:
+        return self._couriers.keys()
+
     def add_courier(self, channel: str, courier: Courier) -> None:
         """Replies for a channel wait on disk until it has a courier."""
         if channel in self._couriers:
@@ -63,7 +75,7 @@ class Delivery:
             for message, outcome in ended
             if message.route.to
             and (text := _words_for(message, outcome))
-            and (message.command or may_send(self._policy, message, row))
+            and (message.command or may_send(self._policy, message.session_key, message.route.channel, row))
         ]
 
     def take(self, outbox: Sequence[Outgoing]) -> None:

@@ -13,10 +13,11 @@ from clawtrio.config.resolved import Config
 from clawtrio.engine.opening import open_engine
 from clawtrio.gateway import pages
 from clawtrio.gateway.access import Access, is_loopback
+from clawtrio.gateway.channels import serve_channels
 from clawtrio.gateway.devices import Devices
 from clawtrio.gateway.hub import Gateway
 from clawtrio.gateway.listener import Listener, bound_sockets, tls_context
-from clawtrio.gateway.methods import approvals, chat, sessions, system
+from clawtrio.gateway.methods import approvals, chat, history, sessions, system
 from clawtrio.gateway.monitoring import Monitor
 from clawtrio.gateway.protocol import PAIRING, TICK_S
 from clawtrio.gateway.relay import Relay
@@ -25,6 +26,7 @@ from clawtrio.nursery import open_plain_nursery
 from clawtrio.storage.local.threads import on_disk
 
 SERVICES: Final[Mapping[str, Callable[[Config], bool]]] = {
+    "clawtrio.gateway.automation": lambda config: True,
     "clawtrio.gateway.completions": lambda config: config.gateway.http.endpoints.chat_completions.enabled,
 }
 """Modules that are imported only if the config asks for them.
@@ -58,9 +60,10 @@ async def open_gateway(config: Config, **engine_options: Any) -> AsyncIterator[G
         relay, monitor = Relay(gateway), Monitor(gateway)
         stack.enter_context(engine.listen(relay.forward))
         stack.enter_context(engine.listen(monitor.count))
-        gateway.add_methods(*chat.METHODS, *sessions.METHODS, *approvals.METHODS, *system.METHODS)
+        gateway.add_methods(*chat.METHODS, *history.METHODS, *sessions.METHODS, *approvals.METHODS, *system.METHODS)
         gateway.add_events("device.pair.requested", "device.pair.resolved", scope=PAIRING)
         gateway.add_routes(*monitor.routes, *(pages.ROUTES if config.gateway.control_ui.enabled else ()))
+        await stack.enter_async_context(serve_channels(gateway))
         for module, is_configured in SERVICES.items():
             if is_configured(config):
                 await stack.enter_async_context(import_module(module).open_service(gateway))

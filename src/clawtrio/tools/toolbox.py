@@ -28,6 +28,7 @@ from clawtrio.tools.function import tool as make_tool
 from clawtrio.tools.memory.tools import MemoryTools
 from clawtrio.tools.processes import Processes
 from clawtrio.tools.rights import may_use
+from clawtrio.tools.supervision import supervised
 from clawtrio.tools.secrets import masked
 
 if TYPE_CHECKING:
@@ -68,6 +69,10 @@ class Toolbox:
         self._usable: dict[tuple[str, bool], tuple[Tool, ...]] = {}
         self._abandoned: dict[str, list[str]] = {}
 
+    @property
+    def processes(self) -> Processes:
+        return self._processes
+
     def add(self, tool: Tool | Callable[..., Any]) -> None:
         """Add a tool or a plain function. It may take the place of a built-in tool, whose policy groups it keeps."""
         tool = tool if isinstance(tool, Tool) else make_tool(tool)
@@ -93,6 +98,8 @@ class Toolbox:
             tools = tuple(each for each in tools if "runtime" not in each.groups)
         if (chosen := message.options.tools) is not None:
             tools = tuple(each for each in tools if matches(chosen, each.name, each.groups))
+        if message.options.supervised:
+            tools = tuple(supervised(self._config, each) for each in tools)
         return tools
 
     def flush_tools(self, agent: Agent, date: str) -> tuple[Tool, ...]:

@@ -1,0 +1,1 @@
+"""Chat services: one file for each, and the behaviour that they share."""

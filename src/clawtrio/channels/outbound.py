@@ -1,0 +1,191 @@
+"""All that goes out to chats: typing, drafts while a turn runs, and the replies from the outbox."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Final
+
+import msgspec
+import trio
+
+from clawtrio.channels.account import Account
+from clawtrio.channels.reply import RECORD_KIND, Progress, Reply
+from clawtrio.channels.splitting import last_paragraph_end
+from clawtrio.engine.engine import Engine
+from clawtrio.envelope import Inbound, Outgoing, Route
+from clawtrio.errors import ClawtrioError, DeliveryError, StorageError
+from clawtrio.events import Accepted, Ended, Event, MessageAdded, Started, TextDelta, TextReset, ToolStarted
+
+log = logging.getLogger("clawtrio.channels")
+
+MIN_BLOCK_CHARS: Final = 400
+SWEEP_EVERY_S: Final = 60
+TYPING_GAP_S: Final = 0.3
+
+
+@dataclass(slots=True)
+class _Draft:
+    """The reply of a running turn."""
+
+    message: Inbound
+    reply: Reply
+    text: str = ""
+    has_ended: bool = False
+    changed: trio.Event = field(default_factory=trio.Event)
+
+
+class Outbound:
+    def __init__(self, engine: Engine, account_for: Callable[[Route], Account | None], nursery: trio.Nursery) -> None:
+        self._engine, self._account_for, self._nursery = engine, account_for, nursery
+        self._replies: dict[str, Reply] = {}
+        self._drafts: dict[str, _Draft] = {}
+        """By session, which has one run at a time."""
+        self._awaited: dict[Route, dict[str, str]] = {}
+        """For each chat in which the bot is typing, the session of each turn that has not ended."""
+
+    async def load(self) -> None:
+        for reply_id, stored in (await self._engine.records.all(RECORD_KIND)).items():
+            progress = msgspec.convert(stored, Progress)
+            if account := self._account_for(progress.route):
+                self._replies[reply_id] = Reply(reply_id, progress, account, self._engine.records)
+
+    async def deliver(self, outgoing: Outgoing) -> None:
+        """The engine's courier."""
+        route = outgoing.route
+        account = self._account_for(route)
+        if account is None:
+            raise DeliveryError(f"{route.channel} has no account {route.account_id!r}")
+        reply = self._reply(outgoing.id, route, account)
+        try:
+            await reply.show(outgoing.text, final=True)
+        except Exception as error:
+            known = error if isinstance(error, DeliveryError) else DeliveryError("", permanent=True)
+            why = account.explain(error)
+            (account.undelivered if known.permanent else account.delayed)(route, why)
+            raise DeliveryError(why, permanent=known.permanent, retry_after_s=known.retry_after_s) from None
+        account.delivered(route)
+        if not reply.is_stored:
+            self._replies.pop(reply.id, None)
+
+    def hear(self, event: Event) -> None:
+        """The engine's listener."""
+        draft = self._drafts.get(event.session_key)
+        if draft and (event.run_id == draft.message.run_id or (isinstance(event, MessageAdded) and event.run_id)):
+            self._follow(draft, event)
+        if isinstance(event, Ended):
+            for turns in self._awaited.values():
+                turns.pop(event.run_id, None)
+        elif isinstance(event, Accepted | Started) and (turn := self._engine.turns.handle(event.run_id)):
+            self._begin(turn.message, has_started=isinstance(event, Started))
+
+    async def sweep(self) -> None:
+        """Forget a reply's messages only when the outbox has, or a crash in between would repeat them all."""
+        engine = self._engine
+        while True:
+            await trio.sleep(SWEEP_EVERY_S)
+            for reply in list(self._replies.values()):
+                is_waiting = reply.id in engine.delivery.waiting_ids(reply.progress.route)
+                if not is_waiting and not engine.turns.handle(reply.id):
+                    with suppress(StorageError):
+                        if reply.is_stored:
+                            await engine.records.put(RECORD_KIND, reply.id, None)
+                        self._replies.pop(reply.id, None)
+
+    def _reply(self, reply_id: str, route: Route, account: Account) -> Reply:
+        if reply_id not in self._replies:
+            self._replies[reply_id] = Reply(reply_id, Progress(route), account, self._engine.records)
+        return self._replies[reply_id]
+
+    def _begin(self, message: Inbound, has_started: bool) -> None:
+        route = message.route
+        account = self._account_for(route)
+        if not (route.to and account and account.is_started) or message.command or message.options.background:
+            return
+        if route not in self._awaited:
+            self._nursery.start_soon(self._type, account, route)
+        self._awaited.setdefault(route, {})[message.run_id] = message.session_key
+        if has_started and account.streaming != "off":
+            draft = self._drafts[message.session_key] = _Draft(message, self._reply(message.run_id, route, account))
+            self._nursery.start_soon(self._stream, draft)
+
+    def _follow(self, draft: _Draft, event: Event) -> None:
+        match event:
+            case TextDelta():
+                draft.text += event.text
+            case TextReset():
+                draft.text = event.text
+            case MessageAdded() if draft.text:  # A steer: what answers it belongs below it in the chat.
+                draft.reply.break_after(draft.text)
+            case ToolStarted() if draft.text and draft.reply.account.streaming == "block":
+                draft.reply.break_after(draft.text)
+            case Ended():
+                draft.has_ended = True
+                del self._drafts[event.session_key]
+                if event.outcome.status == "silent":  # It may have begun otherwise, and started over.
+                    self._nursery.start_soon(self._show, draft.reply, "", True)
+            case _:
+                return
+        draft.changed.set()
+
+    async def _stream(self, draft: _Draft) -> None:
+        reply, route, delivery = draft.reply, draft.message.route, self._engine.delivery
+        while not draft.has_ended:
+            await draft.changed.wait()
+            await trio.sleep(reply.account.channel.edit_every_s)  # A quick answer needs no draft.
+            draft.changed = trio.Event()
+            if draft.has_ended or not await self._permits(draft.message.session_key, route):
+                continue
+            if delivery.waiting_ids(route):  # A draft does not overtake an earlier reply.
+                draft.changed.set()
+            elif not draft.has_ended and not await self._show(reply, _ready_text(draft), False):
+                return  # The whole reply still comes through the outbox.
+
+    async def _show(self, reply: Reply, text: str, final: bool) -> bool:
+        """False if it is no use trying again."""
+        try:
+            await reply.show(text, final=final)
+        except Exception as error:
+            log.info("A draft was not shown on %s: %s", reply.account.name, reply.account.explain(error))
+            return isinstance(error, DeliveryError) and not error.permanent
+        return True
+
+    async def _type(self, account: Account, route: Route) -> None:
+        turns, channel = self._awaited[route], account.channel
+        while turns:
+            pause_s = channel.typing_lasts_s - 1
+            try:
+                if await self._permits(next(iter(turns.values())), route) and turns:
+                    await channel.typing(route)
+            except Exception as error:
+                log.debug("No typing on %s: %s", account.name, account.explain(error))
+                pause_s = max(pause_s, getattr(error, "retry_after_s", None) or 0)
+                await trio.sleep(pause_s)
+                continue
+            await self._while_awaited(turns, pause_s)
+        del self._awaited[route]
+
+    async def _while_awaited(self, turns: dict[str, str], at_most_s: float) -> None:
+        """A reply ends the service's indicator, so it is renewed as soon as a turn has ended."""
+        if turns and (turn := self._engine.turns.handle(next(iter(turns)))):
+            with trio.move_on_after(at_most_s), suppress(ClawtrioError):
+                await turn.outcome()
+        await trio.sleep(TYPING_GAP_S)
+
+    async def _permits(self, session_key: str, route: Route) -> bool:
+        try:
+            return await self._engine.delivery.permits(session_key, route)
+        except StorageError:
+            return False
+
+
+def _ready_text(draft: _Draft) -> str:
+    """All of a preview, but of blocks only those that are complete."""
+    reply, text = draft.reply, draft.text
+    if reply.account.streaming == "partial":
+        return text
+    if end := last_paragraph_end(text, reply.last_break(text) + MIN_BLOCK_CHARS):
+        reply.break_after(text[:end])
+    return text[: reply.last_break(text)]
