@@ -1,6 +1,8 @@
 """Moments at which two things meet in the engine. The simulation finds such moments, and these tests pin them."""
 
+import json
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import trio
@@ -238,3 +240,14 @@ async def test_a_run_waits_a_while_for_the_disk_to_take_the_outcome_before_it(wo
         assert not await world.maybe_call(full_for_s)
     await world.drain()
     assert (await ended(second)).status == status
+
+
+async def test_a_transcript_without_a_readable_line_is_reported(world, caplog):
+    engine = await world.start()
+    await world.turn("hello")
+    path = Path((await engine.sessions.get(MAIN)).session_file)
+    path.write_text(json.dumps(await world.entries(), indent=2))
+    await world.restart()
+    await world.turn("again")
+    assert "one JSON object a line" in caplog.text
+    assert any("hello" in backup.read_text() for backup in path.parent.glob("*.bak.*"))

@@ -69,6 +69,8 @@ class TranscriptFile:
                 log.info("%s was rewritten in the current format. The original is %s.", path, backup)
         file = cls(path)
         file.read()
+        if pieces and file.branch.cursor is None:
+            log.warning("%s has no entry that can be read. A transcript is one JSON object a line.", backup)
         return file
 
     @property
