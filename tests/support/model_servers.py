@@ -312,6 +312,7 @@ class _Responses(_Speaker):
 
     def end(self, prompt, cached, output, cut_short):
         usage = {"input_tokens": prompt, "output_tokens": output, "input_tokens_details": {"cached_tokens": cached}}
+        usage["total_tokens"] = prompt + output
         status, details = ("incomplete", {"reason": "max_output_tokens"}) if cut_short else ("completed", None)
         response = {"id": f"resp_{self.number}", "status": status, "usage": usage, "incomplete_details": details}
         return [*self.close_text(), {"type": f"response.{status}", "response": response}]

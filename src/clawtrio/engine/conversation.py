@@ -116,10 +116,8 @@ class LiveConversation:
         def show(text: str) -> None:
             publish(ToolProgress(*self._ids, call.id, call.name, text))
 
-        if not self._slot.is_lent:
-            self.pulse.beat("tool")
-        publish(ToolStarted(*self._ids, call.id, call.name, call.arguments))
-        context = CallContext(self._core, self._lead, self.claim.row, self._slot, self.pulse, show, self.job.tools)
+        self.call_began(call)
+        context = self.tool_context(show)
         try:
             result = await self._core.toolbox.call(self.job.tools, call, context)
         finally:
@@ -135,7 +133,7 @@ class LiveConversation:
         self._add_result(call, cap_tool_result(content, self._window), is_error)
 
     def tool_context(self, show: Callable[[str], None] = lambda _: None) -> CallContext:
-        return CallContext(self._core, self._lead, self.claim.row, self._slot, self.pulse, show)
+        return CallContext(self._core, self._lead, self.claim.row, self._slot, self.pulse, show, self.job.tools)
 
     @property
     def branch(self) -> Branch:

@@ -20,7 +20,7 @@ from clawtrio.keys import agent_of, canonical_key
 from clawtrio.messages import Message
 from clawtrio.providers.models import Models
 from clawtrio.queue.lanes import Lanes
-from clawtrio.runtimes.api import Runtime
+from clawtrio.runtimes.choice import Runtimes
 from clawtrio.runtimes.meter import Meter
 from clawtrio.storage.api import Storage
 from clawtrio.tools.toolbox import Toolbox
@@ -55,7 +55,7 @@ class Core:
     storage: Storage
     models: Models
     meter: Meter
-    runtime: Runtime
+    runtimes: Runtimes
     toolbox: Toolbox
     prompts: SystemPrompts
     lanes: Lanes

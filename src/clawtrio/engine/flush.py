@@ -70,7 +70,7 @@ async def flush_memory(core: Core, snapshot: Snapshot, slot: Slot) -> RowChanges
     done = {"memoryFlushCompactionCount": row.compaction_count, "memoryFlushFailureCount": None}
     try:
         with trio.fail_after(agent.compaction.timeout_seconds):
-            await core.runtime.run(job, _Aside(core.toolbox, job.tools, context, messages))
+            await core.runtimes.embedded.run(job, _Aside(core.toolbox, job.tools, context, messages))
     except (ClawtrioError, trio.TooSlowError) as error:
         log.warning("The memory flush of %s failed: %s", row.key, str(error) or "it took too long")
         earlier = row.stored.get("memoryFlushFailureCount")

@@ -38,11 +38,14 @@ class ResetPolicy(Struct, frozen=True):
     idle_minutes: float | None
 
 
-def reset_policy(settings: SessionSettings, key: str, channel: str) -> ResetPolicy:
+def reset_policy(settings: SessionSettings, key: str, channel: str, lasting: bool = False) -> ResetPolicy:
+    """A `lasting` session has no default policy."""
     kind = chat_kind(key)
     by_type = settings.reset_by_type.get(kind) or (settings.reset_by_type.get("dm") if kind == "direct" else None)
     by_channel = settings.reset_by_channel.get(channel)
     layers = [layer for layer in ([by_channel] if by_channel else [by_type, settings.reset]) if layer]
+    if lasting and not layers and not settings.idle_minutes:
+        return ResetPolicy(None, None)
     only_old_idle = not layers and not settings.reset_by_type and settings.idle_minutes
     mode = next((layer.mode for layer in layers if layer.mode), "idle" if only_old_idle else "daily")
     at_hour = next((layer.at_hour for layer in layers if layer.at_hour is not None), 4)

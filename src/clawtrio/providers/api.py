@@ -25,6 +25,8 @@ class Model(Struct, frozen=True, kw_only=True):
     """What the model itself takes, where `contextTokens` has made `context_window` smaller."""
     agent_id: str = "main"
     """Whose auth profiles pay for it."""
+    runtime: str | None = None
+    """The program that runs its turns: `codex` or a CLI backend. None is the embedded loop."""
     params: Mapping[str, Any] = {}
     compat: Mapping[str, Any] = {}
     """These two are the config's objects of the same names, with their keys as written there."""

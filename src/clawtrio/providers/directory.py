@@ -197,8 +197,8 @@ class Directory:
     def _runtime(self, provider: str, model_id: str, agent: Agent) -> str | None:
         listed = [each for ref, each in agent.models.items() if self._split(ref, agent) == (provider, model_id)]
         listed += [each for ref, each in agent.models.items() if ref.strip().lower() == f"{provider}/*"]
-        places = (*listed, self.settings(provider, model_id), self.provider(provider))
-        names = (place.agent_runtime.id for place in places if place.agent_runtime and place.agent_runtime.id)
+        general = self.settings(provider, model_id).agent_runtime, self.provider(provider).agent_runtime
+        names = (each.id for each in (*(one.agent_runtime for one in listed), *general) if each and each.id)
         name = provider if provider in self._programs else next(names, "auto").strip().lower()
         return _RUNTIME_ALIASES.get(name, name)
 

@@ -95,6 +95,12 @@ class Models:
         `on_retry` says that the deltas so far are void. It is called before another attempt, and before an overflow
         is raised, since the caller will then make the next attempt. `profile` is the auth profile to try first.
         """
+        if all(model.runtime for model in chain):
+            raise ModelError(
+                f"{chain[0].runtime} only runs whole turns, and keeps its own context. This needs a model with an API.",
+                "not_found",
+            )
+        chain = [model for model in chain if not model.runtime]
         relay = _Relay(on_delta, on_retry)
         routes = [Route(model, key) for model in chain for key in await self._keys(model, profile)]
         routes = self._health.best_first(routes, trio.current_time())
@@ -122,7 +128,7 @@ class Models:
         for agent in self._config.agents_by_id.values():
             with suppress(ModelError):
                 for model in self.chain(agent):
-                    if model.provider not in self._own:
+                    if model.provider not in self._own and not model.runtime:
                         await self._keyring.load(agent.id)
                         self._api(model)
 
@@ -195,7 +201,7 @@ class Models:
                 _log.debug("%s raised", model.ref, exc_info=True)
                 raise ModelError(f"{type(error).__name__}: {error}") from None
             check_answer(answer, model.full_window)
-            return replace(answer, usage=_priced(answer.usage, model.price), timestamp=self._clock())
+            return replace(answer, usage=priced(answer.usage, model.price), timestamp=self._clock())
         raise ModelError(f"The model sent nothing for {patience_s:g} s", "timeout")
 
     def _provider(self, route: Route) -> Provider:
@@ -275,7 +281,7 @@ def _host(url: str) -> str:
         return ""
 
 
-def _priced(usage: Usage, price: Cost) -> Usage:
+def priced(usage: Usage, price: Cost) -> Usage:
     """A cost that the provider itself reports is kept."""
     parts = (
         usage.input * price.input / 1e6,

@@ -8,9 +8,11 @@ from typing import Protocol
 from msgspec import Struct, json
 
 from clawtrio.context.estimate import estimate_text
-from clawtrio.messages import AssistantMessage, ModelMessage, ToolCall
+from clawtrio.messages import AssistantMessage, ModelMessage, ToolCall, UserMessage
 from clawtrio.providers.api import Delta, Model
-from clawtrio.tools.api import Tool
+from clawtrio.storage.rows import RowChanges
+from clawtrio.tools.api import Content, Tool, ToolContext
+from clawtrio.transcript.branch import Branch
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -64,6 +66,39 @@ class Conversation(Protocol):
         """
 
 
+class Hosted(Conversation, Protocol):
+    """What more a runtime needs that has its own tools and keeps its own context."""
+
+    @property
+    def branch(self) -> Branch: ...
+
+    def tool_context(self) -> ToolContext: ...
+
+    async def save(self, changes: RowChanges | None = None) -> None:
+        """Make everything so far durable, and with it changes to the session's row."""
+
+    def call_began(self, call: ToolCall) -> None:
+        """The runtime is making a call of an answer that was added."""
+
+    def call_ended(self, call: ToolCall, content: Content, is_error: bool) -> None: ...
+
+    async def await_steering(self) -> list[UserMessage]:
+        """Wait for messages, and for the quiet window after the last. They keep their place until they are accepted."""
+
+    def accept_steering(self) -> None:
+        """Add the messages that `await_steering` last returned."""
+
+    def refuse_steering(self) -> None:
+        """From now on messages get turns of their own. The senders of those that wait are told so."""
+
+
 class Runtime(Protocol):
-    async def run(self, job: Job, conversation: Conversation) -> None:
+    @property
+    def steerable(self) -> bool: ...
+
+    @property
+    def keeps_context(self) -> bool:
+        """Whether it manages its own context, so that the session needs no flush and no compaction."""
+
+    async def run(self, job: Job, conversation: Hosted) -> None:
         """Carry the conversation on until it has its answer. A `ClawtrioError` fails the turn with its message."""

@@ -14,6 +14,8 @@ from clawtrio.runtimes.meter import Meter
 
 
 class EmbeddedRuntime:
+    steerable, keeps_context = True, False
+
     def __init__(self, meter: Meter, max_steps: int) -> None:
         self._meter, self._max_steps = meter, max_steps
 

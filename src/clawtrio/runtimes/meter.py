@@ -40,15 +40,21 @@ class Meter:
         on_retry: Callable[[], None] | None = None,
         profile: str | None = None,
     ) -> AssistantMessage:
+        self.check_day()
+        answer = await self._models.complete(models, request, on_delta, on_retry=on_retry, profile=profile)
+        await self.count(answer.usage.cost.total)
+        return answer
+
+    def check_day(self) -> None:
         limit_usd = self._per_day_usd
         if limit_usd is not None and (spent_usd := self._spent_usd.get(self._today(), 0.0)) >= limit_usd:
             raise LimitReached(f"Today's model calls cost ${spent_usd:.2f}, and spend.perDayUsd is ${limit_usd:.2f}.")
-        answer = await self._models.complete(models, request, on_delta, on_retry=on_retry, profile=profile)
-        if limit_usd is not None and answer.usage.cost.total:
+
+    async def count(self, cost_usd: float) -> None:
+        if self._per_day_usd is not None and cost_usd:
             today = self._today()
-            self._spent_usd = {today: self._spent_usd.get(today, 0.0) + answer.usage.cost.total}
+            self._spent_usd = {today: self._spent_usd.get(today, 0.0) + cost_usd}
             await self._records.put("spend", "day", self._spent_usd)
-        return answer
 
     def _today(self) -> str:
         return date.fromtimestamp(self._clock() / 1000).isoformat()

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 import trio
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ToolError
@@ -51,6 +51,21 @@ async def clear_input(config: Config, context: ToolContext, command: str, text: 
     host, _ = await trio.to_thread.run_sync(_read_rules, config.state_dir, context.agent_id)
     action = f"Type: {_visible(text)}\nInto: {_visible(command)}"
     await _require(_verdict(config, context, host, listed=False), context, action)
+
+
+async def verdict_on_any_command(config: Config, context: ToolContext, *, trusted: bool = False) -> str:
+    """`run`, `ask` or `refuse`. `trusted` lifts the asking that is only the default, and no rule that someone set."""
+    host, _ = await trio.to_thread.run_sync(_read_rules, config.state_dir, context.agent_id)
+    policy = config.agent(context.agent_id).tools
+    if trusted and policy.exec.security is None:
+        policy = structs.replace(policy, exec=structs.replace(policy.exec, security="full"))
+    return command_verdict(policy, host, context.row, owner=context.message.sender.owner, listed=False)
+
+
+async def clear_action(config: Config, context: ToolContext, action: str, *, ask: bool = False) -> None:
+    """Something that only a command could do otherwise, and that no allowlist covers. `ask` asks where none would."""
+    verdict = await verdict_on_any_command(config, context)
+    await _require("ask" if ask and verdict == "run" else verdict, context, _visible(action))
 
 
 def _verdict(config: Config, context: ToolContext, host: HostRules, listed: bool) -> str:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -15,7 +13,8 @@ import trio
 from clawtrio.errors import ClawtrioError
 from clawtrio.jsontext import decode_json
 from clawtrio.nursery import open_plain_nursery
-from clawtrio.tools.family import MARKER, Family
+from clawtrio.tools.program import Program, by_line, open_program
+from clawtrio.tools.program import RpcClosed as RpcClosed
 
 Message = dict[str, Any]
 OnRequest = Callable[[str, Any], Awaitable[Any]]
@@ -24,10 +23,8 @@ OnNotification = Callable[[str, Any], None]
 
 METHOD_NOT_FOUND: Final = -32601
 _INTERNAL_ERROR: Final = -32603
-_MAX_LINE_BYTES: Final = 32 << 20
 _MAX_ANSWERING: Final = 64
 _POST_TIMEOUT_S: Final = 10
-_EXIT_S: Final = 0.5
 
 
 class RpcError(ClawtrioError):
@@ -36,10 +33,6 @@ class RpcError(ClawtrioError):
     def __init__(self, message: str, code: Any = _INTERNAL_ERROR) -> None:
         super().__init__(message)
         self.code = code
-
-
-class RpcClosed(ClawtrioError):
-    """The other side is gone. A request that was under way may or may not have had its effect."""
 
 
 class Peer:
@@ -156,87 +149,29 @@ async def open_child(
     on_request: OnRequest,
     on_notification: OnNotification,
     versioned: bool = True,
+    marker: str | None = None,
 ) -> AsyncIterator[Child]:
     """Run a program that speaks a message a line, and on leaving end it with all that it started.
 
     `versioned` is whether messages carry `"jsonrpc": "2.0"`. Raises `RpcClosed` if the program cannot be started.
     """
-    marker, pipe = os.urandom(12).hex(), subprocess.PIPE
-    try:
-        process = await trio.lowlevel.open_process(
-            argv, stdin=pipe, stdout=pipe, stderr=pipe, cwd=cwd, env={**env, MARKER: marker}, start_new_session=True
-        )
-    except (OSError, ValueError) as error:
-        raise RpcClosed(f"It could not be started: {error}") from error
-    assert process.stdin
-    assert process.stdout
-    assert process.stderr
-    # One task writes, so that a sender which is cancelled never leaves half a line.
-    to_write, unwritten = trio.open_memory_channel[bytes](16)
+    async with open_program(argv, env=env, cwd=cwd, marker=marker) as program, open_plain_nursery() as nursery:
 
-    async def send(message: Message) -> None:
-        with suppress(trio.BrokenResourceError):  # The reader learns why, and closes the peer.
-            await to_write.send(encode(message, versioned=versioned) + b"\n")
+        async def send(message: Message) -> None:
+            await program.send(encode(message, versioned=versioned) + b"\n")
 
-    try:
-        async with open_plain_nursery() as nursery:
-            peer = Peer(nursery, send, on_request, on_notification)
-            nursery.start_soon(_write, unwritten, process.stdin)
-            nursery.start_soon(_read, process, process.stdout, process.stderr, peer)
-            try:
-                yield Child(peer, process.pid, marker)
-            finally:
-                peer.close("It was stopped.")
-    finally:
-        with trio.CancelScope(shield=True):
-            await process.stdin.aclose()
-            with trio.move_on_after(_EXIT_S):
-                await process.wait()
-            await Family(process.pid, marker).end()
-            await process.stdout.aclose()
-            await process.stderr.aclose()
-            with trio.move_on_after(_EXIT_S):
-                await process.wait()
+        peer = Peer(nursery, send, on_request, on_notification)
+        nursery.start_soon(_read, program, peer)
+        try:
+            yield Child(peer, program.process.pid, program.marker)
+        finally:
+            peer.close("It was stopped.")
 
 
-async def _write(lines: trio.MemoryReceiveChannel[bytes], stdin: trio.abc.SendStream) -> None:
-    with lines, suppress(trio.BrokenResourceError):
-        async for line in lines:
-            await stdin.send_all(line)
-
-
-async def _read(
-    process: trio.Process, stdout: trio.abc.ReceiveStream, stderr: trio.abc.ReceiveStream, peer: Peer
-) -> None:
+async def _read(program: Program, peer: Peer) -> None:
     """Feed the peer until the program ends, and then close it with the program's last words."""
-    complaint = b""
-
-    async def keep_complaint() -> None:
-        nonlocal complaint
-        async for data in stderr:
-            complaint = (complaint + data)[-2000:]
-
-    async def await_exit() -> None:
-        await process.wait()
-        wind_down()  # A child of the program may hold its pipes open.
-
-    def wind_down() -> None:
-        nursery.cancel_scope.deadline = min(nursery.cancel_scope.deadline, trio.current_time() + 0.1)
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(keep_complaint)
-        nursery.start_soon(await_exit)
-        unfinished = bytearray()
-        async for data in stdout:
-            unfinished += data
-            if b"\n" in data:
-                *lines, unfinished = unfinished.split(b"\n")
-                for line in lines:
-                    peer.receive(bytes(line))
-            if len(unfinished) > _MAX_LINE_BYTES:
-                peer.close(f"It sent a message of more than {_MAX_LINE_BYTES >> 20} MiB.")
-                break
-        wind_down()
-    ending = "It closed its output." if process.returncode is None else f"It exited with code {process.returncode}."
-    last_words = complaint.decode(errors="replace").strip().split("\n")[-3:]
-    peer.close(" ".join([ending, *last_words]).strip())
+    try:
+        await program.follow(by_line(peer.receive))
+    except RpcClosed as error:
+        peer.close(str(error))
+    peer.close(program.ending)
