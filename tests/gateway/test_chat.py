@@ -8,7 +8,7 @@ import trio
 
 from clawtrio.envelope import Outcome
 from clawtrio.errors import ModelError
-from clawtrio.gateway.methods import chat
+from clawtrio.gateway.methods import history as history_methods
 from clawtrio.gateway.relay import delta_gap_s, ending
 from clawtrio.messages import Image, text_of
 from clawtrio.testing import ScriptedModel, call
@@ -271,7 +271,7 @@ async def test_history_pages_backwards_and_shrinks_to_its_byte_limit(serve, monk
     [cut] = (await client.call("chat.history", sessionKey=MAIN, limit=1, offset=3, maxChars=3))["messages"]
     assert shown(cut).startswith("4 x\n[")
     assert not (await client.call("chat.history", sessionKey=MAIN, offset=99))["messages"]
-    monkeypatch.setattr(chat, "MAX_HISTORY_BYTES", 3000)
+    monkeypatch.setattr(history_methods, "MAX_HISTORY_BYTES", 3000)
     pages = [await client.call("chat.history", sessionKey=MAIN)]
     with trio.fail_after(20):
         while pages[0]["hasMore"]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 import trio
 
-from clawtrio.gateway import front, listener, opening, websocket, wire
+from clawtrio.gateway import front, hub, listener, opening, websocket, wire
 from clawtrio.testing import ScriptedModel
 from tests.support.gateway import COMPLETIONS, MAIN, TOKEN, Client, Refused, shown
 
@@ -142,6 +142,16 @@ async def test_a_client_that_stops_reading_is_closed_and_others_miss_nothing(ser
     assert [frame["seq"] for frame in quick.frames if "seq" in frame] == list(range(1, 41))
 
 
+async def test_a_crowd_that_only_listens_hears_everything(serve):
+    served = await serve(model=ScriptedModel(otherwise="ok"))
+    talker, *crowd = [await served.connect() for _ in range(2 * hub.CROWD + 5)]
+    for _ in range(2):
+        run = (await talker.ask("hello"))["runId"]
+        for client in crowd:
+            await client.end_of(run)
+            assert client.frames[2:] == [frame for frame in talker.frames if "seq" in frame]
+
+
 async def test_ticks_and_frames_of_every_length_arrive(serve, monkeypatch):
     monkeypatch.setattr(opening, "TICK_S", 0.05)
     served = await serve()
@@ -248,3 +258,26 @@ async def test_odd_params_get_a_response_and_crash_nothing(serve, seed):
         with suppress(Refused):
             await client.call(method.name, **usual | odd)
         assert not serve.crashes, (method.name, odd)
+
+
+async def test_deep_data_is_refused_or_stays_readable(serve):
+    client = await (await serve(model=ScriptedModel(otherwise="ok"))).connect()
+    params = {"key": MAIN, "type": "custom_message", "customType": "x", "content": "hi", "details": "?"}
+    for depth in (50, 150, 600, *range(930, 1000, 5)):
+        frame = json.dumps({"type": "req", "id": str(depth), "method": "sessions.append", "params": params})
+        client.frames.clear()
+        await client.socket.send_message(frame.replace('"?"', "[" * depth + "]" * depth))
+        assert (await client.frame(lambda frame: frame["type"] == "res"))["ok"] == (depth == 50)
+    assert len((await client.call("chat.history", sessionKey=MAIN))["messages"]) == 1
+
+
+async def test_half_a_character_from_a_model_harms_nothing(serve):
+    served = await serve()
+    client = await served.connect()
+    run = await client.send("hello")
+    held = await served.model.next_call()
+    for piece in ("Hello ", "a \ud83d", "\ude00 b \ud83d c"):
+        held.stream(piece)
+    assert "\U0001f600" in shown(await client.event("chat", lambda event: shown(event).endswith("c")))
+    await client.call("chat.abort", sessionKey=MAIN)
+    assert (await client.end_of(run))["state"] == "aborted"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -74,6 +75,7 @@ async def commands(gateway, model, openclaw, env):
     remote = {"gateway": {"mode": "remote", "remote": {"url": url, "token": TOKEN}}}
     (state / "openclaw.json").write_text(json.dumps(remote))
     assert json.loads(await run("status", "--json"))["gateway"]["reachable"]
+    assert re.search(r"\breachable", await run("status"))
     if "2026.7" in openclaw:  # It reads the store's file, which later versions no longer know.
         listed = json.loads(await run("sessions", "--json", "--store", str(gateway.sessions / "sessions.json")))
         assert {row["key"] for row in listed["sessions"]} == {MAIN, "agent:main:x"}

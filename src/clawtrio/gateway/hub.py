@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from itertools import islice
+from typing import Any, Final, Generic, TypeVar
 
 import msgspec
 import trio
@@ -23,6 +24,9 @@ from clawtrio.jsontext import decode_json
 
 P = TypeVar("P")
 
+CROWD: Final = 20
+ROUND_STEP_S: Final = 0.01
+
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Operator:
@@ -37,6 +41,7 @@ class Operator:
     wants_tool_events: bool
     after_acceptance: Callable[[], None] = lambda: None
     """Called right after the response that accepts a message."""
+    has_posted: bool = False
     seq: int = 0
     open_calls: int = 0
     waits: set[trio.CancelScope] = field(default_factory=set)
@@ -127,6 +132,8 @@ class Gateway:
         self.on_accepted: dict[str, list[Callable[[], None]]] = {}
         """By run id, what is called before the run's first event goes out."""
         self.usage_lock = trio.Lock()
+        self._onlookers: dict[Wire, None] = {}
+        self._is_going_round = False
 
     def add_methods(self, *methods: Method[Any]) -> None:
         self.methods.update((method.name, method) for method in methods)
@@ -139,9 +146,25 @@ class Gateway:
 
     def broadcast(self, event: str, payload: object, to: Iterable[Operator] | None = None) -> None:
         """Send an event to all who have its scope, or to those of `to` who have. It never waits."""
-        scope, frame = self.events[event], b""
+        scope, frame, is_crowded = self.events[event], b"", len(self.operators) > CROWD
         for operator in self.operators if to is None else to:
             if scope is None or scope in operator.scopes:
                 frame = frame or open_event_frame(event, payload)
                 operator.seq += 1
-                operator.wire.send_text(frame, b',"seq":%d}' % operator.seq)
+                operator.wire.add_text(frame, b',"seq":%d}' % operator.seq)
+                if operator.has_posted or not is_crowded:
+                    operator.wire.wake()
+                else:
+                    self._onlookers[operator.wire] = None
+        if self._onlookers and not self._is_going_round:
+            self._is_going_round = True
+            self.nursery.start_soon(self._go_round)
+
+    async def _go_round(self) -> None:
+        """A write costs far more than a frame, so a crowd that only listens is written to in turns, at a fixed rate."""
+        while self._onlookers:
+            await trio.sleep(ROUND_STEP_S)
+            for wire in list(islice(self._onlookers, CROWD)):
+                del self._onlookers[wire]
+                wire.wake()
+        self._is_going_round = False

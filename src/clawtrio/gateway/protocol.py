@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from clawtrio.errors import ClawtrioError, InvalidRequest
+from clawtrio.jsontext import decode_json
 
 VERSION: Final = 4
 MAX_FRAME_BYTES: Final = 25 * 2**20
@@ -75,4 +76,10 @@ def error_frame(request_id: str, error: ClawtrioError) -> bytes:
 
 def open_event_frame(event: str, payload: object) -> bytes:
     """An event without its closing brace. All clients share these bytes, and each adds its own `seq`."""
-    return b'{"type":"event","event":"%b","payload":%b' % (event.encode(), msgspec.json.encode(payload))
+    try:
+        encoded = msgspec.json.encode(payload)
+    except UnicodeEncodeError:  # A user's own provider or tool may hand over half a character.
+        import json
+
+        encoded = msgspec.json.encode(decode_json(json.dumps(msgspec.to_builtins(payload))))
+    return b'{"type":"event","event":"%b","payload":%b' % (event.encode(), encoded)

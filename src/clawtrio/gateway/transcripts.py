@@ -10,7 +10,7 @@ from typing import Final
 import trio
 
 from clawtrio.config.resolved import Config
-from clawtrio.errors import TranscriptError
+from clawtrio.errors import ClawtrioError
 from clawtrio.gateway.protocol import Json, present
 from clawtrio.keys import agent_of
 from clawtrio.storage.local.paths import locate
@@ -34,7 +34,7 @@ def preview(message: Json, max_chars: int = PREVIEW_CHARS) -> str:
 
 
 def first_words(config: Config, row: SessionRow) -> str | None:
-    with suppress(TranscriptError), _open(config, row) as source:
+    with suppress(ClawtrioError), _open(config, row) as source:
         for line in islice(lines_from(source), _LINES_SEARCHED_FOR_TITLE):
             if line.kind == MESSAGE and (message := stored_message(line)) and message.get("role") == "user":
                 return preview(message)

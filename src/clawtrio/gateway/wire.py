@@ -40,7 +40,19 @@ class Wire(trio.abc.Stream):
         self._allowance = None
 
     def send_text(self, body: bytes, tail: bytes = b"") -> None:
-        self._put(_frame_head(_TEXT, len(body) + len(tail)), body, tail, hold=bool(self._holds))
+        self.add_text(body, tail)
+        self.wake()
+
+    def add_text(self, body: bytes, tail: bytes) -> None:
+        """Buffer a frame, which leaves at the next `wake` at the latest."""
+        length = len(body) + len(tail)
+        head = _frame_head(_TEXT, length)
+        if self._reserve(len(head) + length):
+            (self._held if self._holds else self._pieces).extend((head, body, tail))
+
+    def wake(self) -> None:
+        if self._idle:
+            self._idle.unpark()
 
     def hold(self) -> None:
         """Keep further text frames back until `release`. Pings and pongs still go out."""
@@ -56,11 +68,11 @@ class Wire(trio.abc.Stream):
         self._queue_held()
         if code is not None:
             body = struct.pack("!H", code) + reason.encode("ascii", "replace")[:123]
-            self._put(_frame_head(_CLOSE, len(body)), body)
+            self._send_raw(_frame_head(_CLOSE, len(body)) + body)
         if not self.is_closing:
             self.is_closing = True
             self._flushing.deadline = trio.current_time() + CLOSE_TIMEOUT_S
-            self._idle.unpark()
+            self.wake()
 
     async def flush(self) -> None:
         """Send for as long as the connection lasts."""
@@ -79,19 +91,19 @@ class Wire(trio.abc.Stream):
     def _queue_held(self) -> None:
         if not self.is_closing:
             self._pieces += self._held
-            self._idle.unpark()
+            self.wake()
         self._held.clear()
 
-    def _put(self, *pieces: bytes, hold: bool = False) -> None:
-        if self.is_closing:
-            return
-        if self._buffered > MAX_BUFFERED_BYTES:
+    def _send_raw(self, data: bytes) -> None:
+        if self._reserve(len(data)):
+            self._pieces.append(data)
+            self.wake()
+
+    def _reserve(self, size: int) -> bool:
+        if self._buffered > MAX_BUFFERED_BYTES and not self.is_closing:
             self._give_up()
-            return
-        if not self._pieces and not hold:
-            self._idle.unpark()
-        (self._held if hold else self._pieces).extend(pieces)
-        self._buffered += sum(map(len, pieces))
+        self._buffered += size
+        return not self.is_closing
 
     def _take_batch(self) -> bytes:
         batch, room = [], _BATCH_BYTES
@@ -125,7 +137,7 @@ class Wire(trio.abc.Stream):
         return fresh
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        self._put(bytes(data))
+        self._send_raw(bytes(data))
 
     async def wait_send_all_might_not_block(self) -> None:
         await trio.lowlevel.checkpoint()

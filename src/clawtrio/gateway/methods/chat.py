@@ -1,26 +1,21 @@
-"""Sending, stopping and following messages."""
+"""Sending messages, waiting for them and stopping them."""
 
 from __future__ import annotations
 
-from itertools import islice
 from typing import Annotated, Final
 
-import msgspec
 import trio
-from msgspec import Meta, Raw, structs
+from msgspec import Meta, structs
 
 from clawtrio.engine.turn import Turn
-from clawtrio.engine.turns import PREVIEW_CHARS
 from clawtrio.envelope import Outcome, Route, TurnOptions
 from clawtrio.errors import InvalidRequest
 from clawtrio.gateway.attachments import Upload, unpack
 from clawtrio.gateway.hub import Call, Method
 from clawtrio.gateway.methods.keys import full_key, key_by
-from clawtrio.gateway.protocol import ADMIN, APPROVALS, READ, WRITE, Count, Json, Limit, Params, Refusal, present
-from clawtrio.gateway.views import RowViewer, approval_view, assistant_message, explanation, stored_message_view
+from clawtrio.gateway.protocol import ADMIN, WRITE, Json, Params, Refusal, present
+from clawtrio.gateway.views import assistant_message, explanation
 
-MAX_HISTORY_BYTES: Final = 6 * 2**20
-MAX_LISTED_TURNS: Final = 1000
 Duration = Annotated[float, Meta(ge=0)]
 
 
@@ -72,25 +67,10 @@ class Wait(Params, frozen=True):
     timeout_ms: Duration = 30_000
 
 
-class History(Params, frozen=True):
-    session_key: str
-    agent_id: str | None = None
-    limit: Limit = 200
-    offset: Count = 0
-    before: str | None = None
-    max_chars: Limit = 100_000
-    include_images: bool = False
-
-
 class Inject(Params, frozen=True):
     session_key: str
     message: Annotated[str, Meta(min_length=1)]
     agent_id: str | None = None
-
-
-class ListTurns(Params, frozen=True):
-    session_key: str | None = None
-    limit: Limit = 100
 
 
 async def post(
@@ -103,6 +83,7 @@ async def post(
         route = await _last_route(call, key)
     options = options or TurnOptions()
     timeout_s = options.timeout_s or (params.timeout_ms or 0) / 1000 or None
+    call.operator.has_posted = True
     is_twin = bool(run_id and engine.turns.handle(run_id))
     turn = engine.post(
         key,
@@ -237,49 +218,6 @@ async def abort_session(call: Call, params: SessionAbort) -> Json:
     return {**result, "abortedRunId": last, "status": "aborted" if last else "no-active-run"}
 
 
-async def history(call: Call, params: History) -> Json:
-    engine, key = call.engine, full_key(call.engine, params.session_key, params.agent_id)
-    messages, before = await _page(call, key, params)
-    row, viewer = await engine.sessions.get(key), RowViewer(engine)
-    pending = list(islice(engine.turns.pending(key), MAX_LISTED_TURNS))
-    running = next((state for state in pending if state.reply is not None), None)
-    asked = engine.approvals.pending() if APPROVALS in call.operator.scopes else []
-    info = viewer.details(key, row)
-    return present(
-        sessionKey=key,
-        sessionId=row and row.session_id,
-        messages=messages,
-        before=before,
-        hasMore=before is not None,
-        sessionInfo=info,
-        defaults=viewer.defaults(key),
-        thinkingLevel=info["thinkingLevel"],
-        verboseLevel=info.get("verboseLevel"),
-        inFlightRun=running and {"runId": running.run_id, "text": running.reply},
-        pendingTurns=pending,
-        approvals=[approval_view(each, engine) for each in asked if each.session_key == key],
-    )
-
-
-async def _page(call: Call, key: str, params: History) -> tuple[Raw, str | None]:
-    """Fewer messages than asked for if they are very large, so that the cursor still leads to all the others."""
-    before, skip, limit = params.before, params.offset, params.limit
-    while skip:
-        page = await call.engine.sessions.history(key, skip, before)
-        before, skip = page.before, max(skip - len(page.rows), 0)
-        if before is None:
-            return Raw(b"[]"), None
-    while True:
-        page = await call.engine.sessions.history(key, limit, before)
-        views = [
-            stored_message_view(row.entry_id, row.message, params.max_chars, params.include_images) for row in page.rows
-        ]
-        encoded = msgspec.json.encode(views)
-        if len(encoded) <= MAX_HISTORY_BYTES or limit == 1:
-            return Raw(encoded), page.before
-        limit = max(min(limit, len(views)) // 2, 1)
-
-
 async def inject(call: Call, params: Inject) -> Json:
     key = full_key(call.engine, params.session_key, params.agent_id)
     entry_id = await call.engine.sessions.inject(key, params.message)
@@ -288,37 +226,12 @@ async def inject(call: Call, params: Inject) -> Json:
     return {"ok": True, "messageId": entry_id}
 
 
-async def get_turn(call: Call, params: Wait) -> Json:
-    return {"turn": await call.engine.turns.get(params.run_id)}
-
-
-async def list_turns(call: Call, params: ListTurns) -> Json:
-    """Replies are cut short here. `turns.get` has the whole of one."""
-    turns, limit = call.engine.turns, min(params.limit, MAX_LISTED_TURNS)
-    ended = [
-        structs.replace(state, outcome=structs.replace(state.outcome, text=state.outcome.text[:PREVIEW_CHARS]))
-        for state in await turns.ended(params.session_key, limit)
-        if state.outcome
-    ]
-    pending = [structs.replace(state, reply=None) for state in islice(turns.pending(params.session_key), limit + 1)]
-    return {
-        "ts": call.engine.clock(),
-        "pending": pending[:limit],
-        "hasMore": len(pending) > limit,
-        "ended": ended,
-        "lanes": call.engine.lanes(),
-    }
-
-
 METHODS: Final = (
     Method("chat.send", WRITE, Send, send),
     Method("chat.abort", WRITE, Abort, abort),
-    Method("chat.history", READ, History, history),
     Method("chat.inject", ADMIN, Inject, inject),
     Method("sessions.send", WRITE, SessionSend, send_to_session),
     Method("sessions.abort", WRITE, SessionAbort, abort_session),
     Method("agent", WRITE, AgentTurn, agent),
     Method("agent.wait", WRITE, Wait, wait),
-    Method("turns.get", READ, Wait, get_turn),
-    Method("turns.list", READ, ListTurns, list_turns),
 )

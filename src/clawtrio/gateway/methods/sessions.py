@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from itertools import chain
 from typing import Annotated, Any, Final, Literal
 
 import trio
@@ -23,6 +24,7 @@ from clawtrio.storage.rows import SessionRow
 MAX_LISTED_SESSIONS: Final = 1000
 MAX_PREVIEWS: Final = 100
 MAX_TREE_ENTRIES: Final = 5000
+MAX_DATA_DEPTH: Final = 64
 _WRITERS_CHOICES: Final = frozenset(("label", "category", "pinned", "archived", "unread"))
 _CHOICES: Final = _WRITERS_CHOICES | {*LEVELS, "model", "fastMode", "displayName"}
 
@@ -250,6 +252,8 @@ async def tree(call: Call, params: ShowTree) -> Json:
 
 async def append(call: Call, params: Append) -> Json:
     sessions, key = call.engine.sessions, params.full(call.engine)
+    if _is_too_deep([params.data, params.details]):
+        raise InvalidRequest(f"invalid sessions.append params: data may be nested {MAX_DATA_DEPTH} levels deep at most")
     if params.type == "custom":
         entry_id = await sessions.add_custom(key, params.custom_type, params.data)
     elif params.content:
@@ -259,6 +263,18 @@ async def append(call: Call, params: Append) -> Json:
     else:
         raise InvalidRequest("invalid sessions.append params: a custom_message needs content")
     return {"ok": True, "key": key, "entryId": entry_id}
+
+
+def _is_too_deep(values: list[Any]) -> bool:
+    """What is stored must stay readable inside a page of history, by every client's parser."""
+    for _ in range(MAX_DATA_DEPTH + 1):
+        nested = [
+            value.values() if isinstance(value, dict) else value for value in values if isinstance(value, dict | list)
+        ]
+        if not nested:
+            return False
+        values = list(chain.from_iterable(nested))
+    return True
 
 
 METHODS: Final = (

@@ -64,6 +64,7 @@ async def status(call: Call, params: Params) -> Json:
         "uptimeMs": round(engine.uptime_s * 1000),
         "heartbeat": {"defaultAgentId": config.default_agent, "agents": []},
         "queuedSystemEvents": [],
+        "channelSummary": [],
         "sessions": {**await _sessions(call, None), "paths": paths, "defaults": defaults, "byAgent": by_agent},
         "pendingTurns": len(engine.turns),
         "lanes": engine.lanes(),
