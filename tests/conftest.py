@@ -2,6 +2,7 @@ import pytest
 import trio
 from trio.testing import MockClock
 
+from tests.support.postgres import database_url, postgres  # noqa: F401 (fixtures)
 from tests.support.world import World, run_inline
 
 

@@ -10,10 +10,11 @@ from clawtrio.errors import InvalidRequest
 from tests.support.storage_kit import MAIN, NOW, OTHER, add, context, message, outcome, say, texts
 
 
-@pytest.fixture(params=["local"])
-def reopen(state):
+@pytest.fixture(params=["local", "postgres"])
+def reopen(state, request):
     """Opens the same storage each time, for the agents `main` and `work`."""
-    return lambda: state.open(agents={"list": [{"id": "main"}, {"id": "work"}]})
+    own = {"database": {"url": request.getfixturevalue("database_url")}} if request.param == "postgres" else {}
+    return lambda: state.open(agents={"list": [{"id": "main"}, {"id": "work"}]}, clawtrio=own)
 
 
 @pytest.fixture
@@ -89,6 +90,31 @@ async def test_records(reopen):
         assert await storage.records.all("a") == {"1": {"n": 1}, "2": 0}
         assert await storage.records.get("b", "1") == {"to": "x"}
         assert await storage.records.get("b", "2") is None
+
+
+async def test_updates_of_a_record_do_not_overwrite_each_other(storage):
+    async with trio.open_nursery() as nursery:
+        for _ in range(10):
+            nursery.start_soon(storage.records.update, "a", "n\0", lambda n: (n or 0) + 1)
+    assert await storage.records.all("a") == {"n\0": 10}
+
+
+async def test_a_nul_is_text_like_any_other(storage):
+    await storage.accept(message("a", text="x\0y"))
+    row = await say(storage, MAIN, "x\0y", label="x\0y")
+    await storage.settle([outcome("b", text="x\0y")])
+    assert [(await storage.turn(run_id)).text for run_id in "ab"] == ["x\0y"] * 2
+    assert ((await storage.rows(search="x\0y")).rows, await storage.turn("\0")) == ([row], None)
+
+
+async def test_a_transcript_can_be_read_as_bytes_and_as_a_file(storage):
+    row = await say(storage, MAIN, "one", "x" * 1_500_000)
+    for text in ("two", "three"):
+        row = await say(storage, MAIN, text)
+        whole = await storage.read(row, lambda source: source.read(0, source.size))
+        assert (await storage.folder(row) / f"{row.session_id}.jsonl").read_bytes() == whole
+    assert await storage.read(row, lambda source: source.read(262_000, 300)) == whole[262_000:262_300]
+    assert whole.count(b"\n") == 5
 
 
 async def test_a_commit_stores_entries_row_outcome_and_reply(reopen):

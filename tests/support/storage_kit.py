@@ -6,6 +6,7 @@ from clawtrio.config.load import load_config
 from clawtrio.envelope import Inbound, Outcome
 from clawtrio.messages import UserMessage, text_of
 from clawtrio.storage.local.storage import open_local_storage
+from clawtrio.storage.postgres.storage import open_postgres_storage
 from clawtrio.transcript.entries import MessageEntry
 from clawtrio.transcript.file import new_entry_id
 
@@ -27,7 +28,8 @@ class State:
         return load_config(self.path, settings, {"HOME": str(self.path), "TMPDIR": str(self.path / "temp")})
 
     def open(self, **settings):
-        return open_local_storage(self.config(**settings), lambda: self.now)
+        config = self.config(**settings)
+        return (open_postgres_storage if config.own.database.url else open_local_storage)(config, lambda: self.now)
 
     def read_store(self):
         return json.loads(self.store_path.read_bytes())

@@ -5,20 +5,23 @@ A write that has begun is not cancelled: it finishes or fails, so the caller alw
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from clawtrio.envelope import Inbound, Outcome, Outgoing
 from clawtrio.storage.rows import RowChanges, RowPage, SessionRow
 from clawtrio.transcript.branch import Branch
 from clawtrio.transcript.entries import Entry
 from clawtrio.transcript.history import HistoryPage
+from clawtrio.transcript.source import Source
 from clawtrio.transcript.texts import BranchPoint
 
 if TYPE_CHECKING:
     from clawtrio.transcript.usage import UsageTotals
+
+T = TypeVar("T")
 
 
 class Claim(Protocol):
@@ -74,6 +77,12 @@ class Records(Protocol):
     async def all(self, kind: str) -> dict[str, Any]: ...
     async def put(self, kind: str, record_id: str, value: Any) -> None:
         """`value` is anything that msgspec can encode. None removes the record."""
+
+    async def update(self, kind: str, record_id: str, change: Callable[[Any | None], Any]) -> Any:
+        """Store and return what `change` makes of a record, with no write in between. It may be called again."""
+
+    def watch(self, kind: str, reload: Callable[[], Awaitable[None]]) -> None:
+        """For whoever keeps records in memory: have `reload` called soon after another node has changed one."""
 
 
 class Storage(Protocol):
@@ -135,6 +144,15 @@ class Storage(Protocol):
 
     async def tree(self, row: SessionRow, limit: int) -> list[BranchPoint]:
         """The latest places where a transcript branches."""
+
+    async def read(self, row: SessionRow, reader: Callable[[Source], T]) -> T:
+        """Run `reader` in a thread, on a session's transcript."""
+
+    async def folder(self, row: SessionRow) -> Path:
+        """Where this machine has a session's transcripts as files, to read: the present one and the earlier ones."""
+
+    async def usage_by_agent(self) -> dict[str, UsageTotals]:
+        """Of all transcripts and archives. Agents that share a folder are counted once, under the first of them."""
 
     async def usage(self, row: SessionRow) -> UsageTotals:
         """The tokens and cost of every model call in a session's transcript."""

@@ -19,7 +19,7 @@ from msgspec import Struct
 from clawtrio.transcript import lenient_json
 from clawtrio.transcript.decoding import epoch_ms
 from clawtrio.transcript.scanner import BEST_ISA, Isa, UsageRecord, total_usage
-from clawtrio.transcript.source import explain_os_errors
+from clawtrio.transcript.source import Source, explain_os_errors
 
 UNKNOWN = "unknown"
 """Stands for a provider, a model or a day that is not stored."""
@@ -123,6 +123,28 @@ def read_usage(
             if on_progress:
                 on_progress(done, len(files))
     return total.by_model_and_day()
+
+
+def extend_tally(source: Source, offset: int, earlier: bytes | None) -> tuple[int, bytes]:
+    """For a transcript that is no file: add its finished lines after `offset` to a tally. Returns how far that got."""
+    tally, buffer = msgspec.json.decode(earlier, type=_Tally) if earlier else _Tally(), bytearray()
+    for at in range(offset, source.size, BUFFER_BYTES):
+        buffer += source.read(at, min(BUFFER_BYTES, source.size - at))
+        if finished := buffer.rfind(b"\n") + 1:
+            tally.add_records(total_usage(buffer, finished))
+            buffer = buffer[finished:]
+    return source.size - len(buffer), msgspec.json.encode(tally)
+
+
+def sum_tallies(tallies: Iterable[bytes]) -> UsageTotals:
+    total = _Tally()
+    for tally in tallies:
+        total.add(msgspec.json.decode(tally, type=_Tally))
+    return total.by_model_and_day()
+
+
+def is_transcript_name(name: str) -> bool:
+    return re.fullmatch(_TRANSCRIPT_NAME, name) is not None
 
 
 def find_transcripts(directory: os.PathLike[str]) -> list[os.DirEntry[str]]:

@@ -11,9 +11,9 @@ from typing import Final, TypeVar
 
 import trio
 
-from clawtrio.clock import iso_time
 from clawtrio.envelope import Outcome, Outgoing
-from clawtrio.errors import InvalidRequest, StorageError
+from clawtrio.errors import StorageError
+from clawtrio.storage.claiming import OF_ONE_SESSION, BaseClaim, NamedLocks
 from clawtrio.storage.local import disk, turns
 from clawtrio.storage.local.cache import SizedCache
 from clawtrio.storage.local.paths import locate, transcript_name
@@ -22,9 +22,8 @@ from clawtrio.storage.local.table import Touched
 from clawtrio.storage.local.threads import on_disk
 from clawtrio.storage.local.transcript_file import TranscriptFile, reading
 from clawtrio.storage.rows import RowChanges, SessionRow, changed, read_row
-from clawtrio.transcript.branch import Branch, read_branch
-from clawtrio.transcript.entries import Entry, Header
-from clawtrio.transcript.file import VERSION, copy_branch, encode_entries, move_marker
+from clawtrio.transcript.branch import Branch
+from clawtrio.transcript.file import copy_branch
 from clawtrio.transcript.source import Source
 
 log = logging.getLogger("clawtrio.storage")
@@ -32,35 +31,6 @@ log = logging.getLogger("clawtrio.storage")
 T = TypeVar("T")
 
 _VERIFIED_FOR_S: Final = 1.0
-_BRANCH_OVERHEAD_BYTES: Final = 2000
-_ITEM_OVERHEAD_BYTES: Final = 500
-_OF_ONE_SESSION: Final = {"sessionId": None, "sessionFile": None, "sessionStartedAt": None}
-
-
-class NamedLocks:
-    """Fair locks by name. One that is free takes no memory, and is taken without a pass through the scheduler."""
-
-    def __init__(self) -> None:
-        self._waiting: dict[str, trio.lowlevel.ParkingLot] = {}
-
-    async def acquire(self, name: str) -> bool:
-        """Returns whether it had to wait."""
-        if is_held := name in self._waiting:
-            await self._waiting[name].park()
-        else:
-            self._waiting[name] = trio.lowlevel.ParkingLot()
-        return is_held
-
-    async def hold(self, name: str, until: ExitStack) -> bool:
-        waited = await self.acquire(name)
-        until.callback(self.release, name)
-        return waited
-
-    def release(self, name: str) -> None:
-        if self._waiting[name]:
-            self._waiting[name].unpark()
-        else:
-            del self._waiting[name]
 
 
 class Claims:
@@ -92,18 +62,12 @@ class Claims:
         return self.idle.get(self.name_of(row)) if row else None
 
 
-class LocalClaim:
-    row: SessionRow
-
+class LocalClaim(BaseClaim):
     def __init__(self, claims: Claims, key: str, held: ExitStack) -> None:
-        self._claims, self._sessions, self._key, self._held = claims, claims.sessions, key, held
-        self._agent = self._sessions.agent_for(key)
-        self._table, self._clock = self._sessions.table_of(self._agent), self._sessions.clock
+        super().__init__(key, claims.sessions.agent_for(key), claims.sessions.clock, claims.locks)
+        self._claims, self._sessions, self._held = claims, claims.sessions, held
+        self._table = self._sessions.table_of(self._agent)
         self._name, self._file = "", TranscriptFile(self._table.folder)  # Until `begin` has found the real ones.
-        self._saving = f"saving {key}"  # The lock that keeps this claim's own writes apart.
-        self._unsaved: list[Entry] = []
-        self._is_moved = self._is_deleted = self._is_ended = False
-        self._needs_start_time = False
 
     async def begin(self, fields: RowChanges) -> None:
         key, sessions, locks = self._key, self._sessions, self._claims.locks
@@ -129,13 +93,6 @@ class LocalClaim:
         await self._open()
         self._held.callback(self._put_back)
 
-    async def end(self) -> None:
-        """Wait for a write that another task began on this claim, so that the next holder is the only writer."""
-        with trio.CancelScope(shield=True):
-            await self._claims.locks.acquire(self._saving)
-        self._claims.locks.release(self._saving)
-        self._is_ended = True
-
     async def _open(self) -> None:
         file = self._claims.idle.take(self._name)
         if file is None or trio.current_time() - file.verified_at > _VERIFIED_FOR_S:
@@ -151,17 +108,11 @@ class LocalClaim:
 
     def _put_back(self) -> None:
         self._file.close()
-        if self._file.in_step and not (self._unsaved or self._is_moved or self._is_deleted):
-            size = _BRANCH_OVERHEAD_BYTES + self.branch.size_bytes + _ITEM_OVERHEAD_BYTES * len(self.branch.items)
+        if self._file.in_step and (size := self._size_in_cache()):
             self._claims.idle.put(self._name, self._file, size)
 
     def _follow(self, row: SessionRow | None) -> None:
-        if row is None or row.session_id != self.row.session_id:
-            return
-        started_at = self._file.started_at
-        self._needs_start_time = row.session_started_at is None and started_at is not None
-        # It is stored with the next commit. A write now would move `updatedAt`, by which an idle session is known.
-        self.row = read_row(row.key, row.stored | {"sessionStartedAt": started_at}) if self._needs_start_time else row
+        self._show(row, self._file.started_at)
 
     @property
     def branch(self) -> Branch:
@@ -170,14 +121,6 @@ class LocalClaim:
     @property
     def size_bytes(self) -> int:
         return self._file.size_bytes
-
-    @property
-    def unsaved(self) -> Sequence[Entry]:
-        return tuple(self._unsaved)
-
-    def append(self, entry: Entry) -> None:
-        self.branch.apply(entry)
-        self._unsaved.append(entry)
 
     async def commit(
         self, changes: RowChanges | None = None, outcomes: Sequence[Outcome] = (), outbox: Sequence[Outgoing] = ()
@@ -194,21 +137,14 @@ class LocalClaim:
     async def _save_entries(self) -> None:
         if not (entries := self._unsaved.copy()):
             return
-        if self._is_ended:
-            raise InvalidRequest(f"The claim on {self._key} has ended.")
-        lines = encode_entries(entries)
-        if self._is_moved:
-            parent_id, now = entries[0].parent_id, iso_time(self._clock())
-            lines = await self._read(lambda source: move_marker(source, parent_id, now)) + lines
+        lines = await self._lines_of(entries)
         if not self._is_deleted:
             await on_disk(self._file.append, lines, self._header)
-        del self._unsaved[: len(entries)]
-        self._is_moved = self._is_moved and self.branch.cursor != entries[-1].id
+        self._mark_saved(entries)
 
     async def _save_rest(self, changes: RowChanges, outcomes: Sequence[Outcome], outbox: Sequence[Outgoing]) -> None:
         key, table, session_id = self._key, self._table, self.row.session_id
-        if self._needs_start_time:
-            changes = {"sessionStartedAt": self.row.session_started_at, **changes}
+        changes = self._with_start_time(changes)
 
         def write(db: sqlite3.Connection) -> Touched:
             turns.settle(db, outcomes, outbox)
@@ -220,17 +156,8 @@ class LocalClaim:
         if not await self._sessions.write(key, write):
             self.row = read_row(key, changed(self.row.stored, changes))
 
-    def _header(self, parent: Path | None = None) -> Header:
-        return Header(
-            version=VERSION,
-            id=self.row.session_id,
-            timestamp=iso_time(self._clock()),
-            cwd=str(self._agent.workspace),
-            parent_session=str(parent) if parent else None,
-        )
-
     async def restart(self, fields: RowChanges) -> None:
-        key, table, kept = self._key, self._table, {**fields, **_OF_ONE_SESSION}
+        key, table, kept = self._key, self._table, {**fields, **OF_ONE_SESSION}
         with trio.CancelScope(shield=True):
             row, _ = await self._leave(
                 lambda db: table.create(db, key, table.get(db, key), kept, self._clock()), "reset"
@@ -275,10 +202,6 @@ class LocalClaim:
                 log.warning("%s is no longer in use, but keeps its name. %s", path, error)
                 return row, []
 
-    async def branch_at(self, entry_id: str) -> Branch:
-        await self.commit()
-        return await self._read(lambda source: read_branch(source, entry_id))
-
     async def _read(self, read: Callable[[Source], T]) -> T:
         def work() -> T:
             with reading(self._file.path) as source:
@@ -290,8 +213,7 @@ class LocalClaim:
         self._file.branch, self._is_moved = branch, True
 
     async def adopt(self, parent: SessionRow, entry_id: str | None) -> None:
-        if self.branch.cursor is not None:
-            raise InvalidRequest(f"The session {self._key} has begun, so it cannot take the context of another.")
+        self._require_empty()
         folder = self._sessions.agent_for(parent.key).sessions_dir
 
         def copy() -> None:

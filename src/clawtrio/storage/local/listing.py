@@ -28,9 +28,9 @@ class RowQuery(Struct, frozen=True):
 def read_page(db: sqlite3.Connection, places: Sequence[StorePlace], default_agent: str, query: RowQuery) -> RowPage:
     search = well_formed(query.search or "").strip()
     values = {
-        "since": _bounded(query.updated_since or 0),
-        "offset": _bounded(query.offset),
-        "limit": _MAX_INTEGER if query.limit is None else _bounded(query.limit),
+        "since": bounded(query.updated_since or 0),
+        "offset": bounded(query.offset),
+        "limit": _MAX_INTEGER if query.limit is None else bounded(query.limit),
         "search": search.casefold(),
         "prefix": search.lower(),
     }
@@ -64,5 +64,5 @@ def _of_agents(places: Sequence[StorePlace], default_agent: str, only: str | Non
     return f"({' OR '.join(tests)})"
 
 
-def _bounded(number: int) -> int:
+def bounded(number: int) -> int:
     return min(max(number, 0), _MAX_INTEGER)

@@ -60,10 +60,8 @@ def _rows_of(config: Config) -> Iterator[tuple[sqlite3.Connection, list[StorePla
 
 
 def _current_journal(path: Path, places: list[StorePlace]) -> sqlite3.Connection | None:
-    # Without a log nobody has the journal open, and SQLite must be told so, or it would make one.
-    mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1&mode=ro"
     with suppress(sqlite3.Error):
-        db = sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True)
+        db = _connect_read_only(path)
         is_current = False
         try:
             is_current = schema.check_version(db, path) > 0 and all(_knows(db, place) for place in places)
@@ -95,3 +93,21 @@ def _from_files(places: list[StorePlace]) -> sqlite3.Connection:
             raise StorageError(f"{place.path} cannot be read ({fault}). Mend it, or start the gateway.") from fault
         edits.take_rows(db, table, edit.differing, edit.seen, 0)
     return db
+
+
+@contextmanager
+def read_only_journal(config: Config) -> Iterator[sqlite3.Connection]:
+    """For the readers in `turns` and `records`. An empty one stands in where there is none."""
+    path = config.own_dir / schema.JOURNAL_NAME
+    try:
+        with closing(_connect_read_only(path) if path.exists() else _from_files([])) as db:
+            schema.check_version(db, path)
+            yield db
+    except sqlite3.Error as error:
+        raise StorageError(f"{path} cannot be read: {error}. See `clawtrio doctor`.") from error
+
+
+def _connect_read_only(path: Path) -> sqlite3.Connection:
+    # Without a log nobody has the journal open, and SQLite must be told so, or it would make one.
+    mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1&mode=ro"
+    return sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True)

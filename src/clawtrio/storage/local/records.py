@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,22 @@ class JournalRecords:
             statement, values = "INSERT OR REPLACE INTO records VALUES (?, ?, ?)", (*values, encode_checked(value))
         await self._journal.write(lambda db: db.execute(statement, values).close())
         self._is_spare_behind = True
+
+    async def update(self, kind: str, record_id: str, change: Callable[[Any | None], Any]) -> Any:
+        values = (kind, well_formed(record_id))
+
+        def write(db: sqlite3.Connection) -> Any:
+            found = db.execute("SELECT body FROM records WHERE kind = ? AND id = ?", values).fetchone()
+            value = change(msgspec.json.decode(found[0]) if found else None)
+            db.execute("INSERT OR REPLACE INTO records VALUES (?, ?, ?)", (*values, encode_checked(value)))
+            return value
+
+        value = await self._journal.write(write)
+        self._is_spare_behind = True
+        return value
+
+    def watch(self, kind: str, reload: Callable[[], Awaitable[None]]) -> None:
+        """There is no other node."""
 
     async def save_spare(self) -> None:
         if self._is_spare_behind:

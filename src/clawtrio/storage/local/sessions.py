@@ -10,14 +10,13 @@ from typing import Final, Literal
 from clawtrio import keys
 from clawtrio.clock import Clock
 from clawtrio.config.resolved import Agent, Config
-from clawtrio.errors import InvalidRequest
 from clawtrio.storage.local.cache import SizedCache
 from clawtrio.storage.local.journal import Journal, Work
 from clawtrio.storage.local.paths import store_places
 from clawtrio.storage.local.records import JournalRecords
 from clawtrio.storage.local.schema import JOURNAL_NAME
 from clawtrio.storage.local.store_file import StoreFile
-from clawtrio.storage.local.table import Table, Touched, stored_key
+from clawtrio.storage.local.table import Table, Touched, agent_for, stored_key
 from clawtrio.storage.rows import SessionRow
 
 log = logging.getLogger("clawtrio.storage")
@@ -50,9 +49,7 @@ class Sessions:
             file.load(db)
 
     def agent_for(self, key: str) -> Agent:
-        if stored_key(key, self.config.default_agent) != key:
-            raise InvalidRequest(f"{key[: keys.MAX_KEY_CHARS]!r} is not a session key in its stored form.")
-        return self.config.agent(keys.agent_of(key, self.config.default_agent))
+        return agent_for(self.config, key)
 
     def table_for(self, key: str) -> Table | None:
         return self._tables.get(keys.agent_of(key, self.config.default_agent))

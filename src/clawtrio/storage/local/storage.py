@@ -6,6 +6,7 @@ import os
 import sqlite3
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 import trio
@@ -129,10 +130,10 @@ class LocalStorage:
         return row
 
     async def history(self, row: SessionRow, limit: int, before: str | None = None) -> HistoryPage:
-        return await self._read_transcript(row, lambda source: read_history(source, limit, before))
+        return await self.read(row, lambda source: read_history(source, limit, before))
 
     async def tree(self, row: SessionRow, limit: int) -> list[BranchPoint]:
-        return await self._read_transcript(row, lambda source: read_tree(source, limit))
+        return await self.read(row, lambda source: read_tree(source, limit))
 
     async def usage(self, row: SessionRow) -> UsageTotals:
         from clawtrio.transcript.usage import UsageTotals, read_usage
@@ -145,12 +146,31 @@ class LocalStorage:
 
         return await on_disk(total)
 
-    async def _read_transcript(self, row: SessionRow, read: Callable[[Source], T]) -> T:
+    async def usage_by_agent(self) -> dict[str, UsageTotals]:
+        from clawtrio.transcript.usage import read_usage
+
+        config = self._sessions.config
+
+        def total(folder: Path) -> UsageTotals:
+            cache = config.own_dir / "cache"
+            return read_usage(folder, cache_dir=cache, on_progress=lambda *_: trio.from_thread.check_cancelled())
+
+        def totals() -> dict[str, UsageTotals]:
+            folders = {agent.sessions_dir.resolve(): agent.id for agent in reversed([*config.agents_by_id.values()])}
+            outermost = (each for each in folders if each.is_dir() and folders.keys().isdisjoint(each.parents))
+            return {folders[folder]: total(folder) for folder in outermost}
+
+        return await on_disk(totals)
+
+    async def folder(self, row: SessionRow) -> Path:
+        return self._sessions.agent_for(row.key).sessions_dir
+
+    async def read(self, row: SessionRow, reader: Callable[[Source], T]) -> T:
         folder = self._sessions.agent_for(row.key).sessions_dir
 
         def work() -> T:
             with reading(locate(folder, row)) as source:
-                return read(source)
+                return reader(source)
 
         return await on_disk(work)
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import sqlite3
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Final
 
 import msgspec
 
 from clawtrio import keys
+from clawtrio.config.resolved import Agent, Config
 from clawtrio.errors import InvalidRequest
 from clawtrio.storage.local.merge import Trail, updated_at
 from clawtrio.storage.local.paths import StorePlace, new_transcript_name, transcript_name
@@ -60,6 +62,29 @@ def stored_key(name: str, agent: str) -> str | None:
         return None
 
 
+def new_row(key: str, folder: Path, fields: RowChanges, now: int) -> dict[str, Any]:
+    session_id = fields.get("sessionId") or str(uuid.uuid4())
+    start = {"sessionId": session_id, "updatedAt": now, "sessionStartedAt": now}
+    row = changed(start, {name: value for name, value in fields.items() if value is not None})
+    row.setdefault("sessionFile", str(folder / new_transcript_name(key, session_id)))
+    return row
+
+
+def require_session_id(row: dict[str, Any]) -> None:
+    if not is_session_id(row.get("sessionId")):
+        raise InvalidRequest("A session id is at most 128 letters, digits, dots, dashes and underscores.")
+
+
+def searched_text(key: str, row: dict[str, Any]) -> str:
+    return "\n".join([key, *(name for field in _NAME_FIELDS if isinstance(name := row.get(field), str))]).casefold()
+
+
+def agent_for(config: Config, key: str) -> Agent:
+    if stored_key(key, config.default_agent) != key:
+        raise InvalidRequest(f"{key[: keys.MAX_KEY_CHARS]!r} is not a session key in its stored form.")
+    return config.agent(keys.agent_of(key, config.default_agent))
+
+
 class Table:
     def __init__(self, place: StorePlace) -> None:
         self.store, self.folder, self.agent = place.id, place.path.parent, place.agents[0]
@@ -77,8 +102,7 @@ class Table:
         is_row = isinstance(value, dict) and is_session_id(value.get("sessionId"))
         is_row = is_row and stored_key(key, keys.DEFAULT_AGENT) == key
         transcript = transcript_name(self.folder, value) if is_row else None
-        names = [name for field in _NAME_FIELDS if is_row and isinstance(name := value.get(field), str)]
-        columns = (updated_at(value), "\n".join([key, *names]).casefold(), msgspec.json.encode(trail), member)
+        columns = (updated_at(value), searched_text(key, value if is_row else {}), msgspec.json.encode(trail), member)
         where = (key, self.store)
         if old is not None and old.is_row != is_row:
             self.forget(db, key)
@@ -120,8 +144,7 @@ class Table:
     def _write(
         self, db: sqlite3.Connection, key: str, old: Held | None, row: dict[str, Any], trail: Trail, now: int
     ) -> Held:
-        if not is_session_id(row.get("sessionId")):
-            raise InvalidRequest("A session id is at most 128 letters, digits, dots, dashes and underscores.")
+        require_session_id(row)
         before = old.value if old is not None and isinstance(old.value, dict) else {}
         stamp = self.next_stamp(db, now)
         member = render(key, row | {"updatedAt": max(stamp, updated_at(before) + 1)})
@@ -141,10 +164,7 @@ class Table:
             trail = Trail(born=self.stamp(db) if touched else self.next_stamp(db, now))
         else:
             trail = Trail()  # Nobody edits an empty store, so whoever edits this one has seen the row.
-        session_id = fields.get("sessionId") or str(uuid.uuid4())
-        start = {"sessionId": session_id, "updatedAt": now, "sessionStartedAt": now}
-        row = changed(start, {name: value for name, value in fields.items() if value is not None})
-        row.setdefault("sessionFile", str(self.folder / new_transcript_name(key, session_id)))
+        row = new_row(key, self.folder, fields, now)
         return touched | {key: self._write(db, key, old, row, trail, now)}
 
     def witness(self, db: sqlite3.Connection, key: str) -> Touched:

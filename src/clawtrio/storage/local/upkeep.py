@@ -23,12 +23,12 @@ TICK_S: Final = 0.7
 SPARE_S: Final = 5.0
 FIRST_SWEEP_S: Final = 30.0
 SWEEP_S: Final = 600.0
-_DAY_MS: Final = 86_400_000
+DAY_MS: Final = 86_400_000
 _TOMBSTONE_DAYS: Final = 7
 _REMOVALS_PER_WRITE: Final = 100
 _LASTING: Final = ("main", "global")
 _UUID: Final = "????????-????-????-????-????????????"
-_ONE_OFF_RUNS: Final = ("agent:*:cron:*:run:*", f"agent:*:cron:{_UUID}", f"agent:*:hook:{_UUID}", "agent:*:subagent:*")
+ONE_OFF_RUNS: Final = ("agent:*:cron:*:run:*", f"agent:*:cron:{_UUID}", f"agent:*:hook:{_UUID}", "agent:*:subagent:*")
 
 
 async def repeat(work: Callable[[], Awaitable[None]], first_s: float, every_s: float) -> None:
@@ -72,8 +72,8 @@ class Upkeep:
 
     async def sweep(self) -> None:
         config, now = self._sessions.config, self._sessions.clock()
-        expired = now - int(config.own.outcome_retention_days * _DAY_MS)
-        for expire, before in ((turns.expire_outcomes, expired), (_expire_tombstones, now - _TOMBSTONE_DAYS * _DAY_MS)):
+        expired = now - int(config.own.outcome_retention_days * DAY_MS)
+        for expire, before in ((turns.expire_outcomes, expired), (_expire_tombstones, now - _TOMBSTONE_DAYS * DAY_MS)):
             while await self._journal.write(partial(expire, before=before, limit=_REMOVALS_PER_WRITE)):
                 await trio.lowlevel.checkpoint()
         for file in self._sessions.files:
@@ -86,7 +86,7 @@ class Upkeep:
             "SELECT key FROM sessions WHERE updated_at BETWEEN 1 AND ? AND store = ? AND agent IS NOT NULL"
             " AND (key GLOB ? OR key GLOB ? OR key GLOB ? OR key GLOB ?)"
         )
-        values = (before, table.store, *_ONE_OFF_RUNS)
+        values = (before, table.store, *ONE_OFF_RUNS)
 
         def remove(db: sqlite3.Connection, key: str) -> Touched:
             if (held := table.get(db, key)) and (row := held.row()) and row.updated_at <= before:
@@ -131,12 +131,16 @@ def _expire_tombstones(db: sqlite3.Connection, before: int, limit: int) -> int:
 
 
 def _beyond(db: sqlite3.Connection, table: Table, before: int, most: int) -> list[tuple[str, int]]:
-    """The direct chats that are too old or too many, the oldest first. Main and pinned sessions stay."""
     rows = db.execute(
         "SELECT key, updated_at, instr(member, ?) FROM sessions"
         " WHERE store = ? AND agent IS NOT NULL ORDER BY updated_at",
         (b'\n    "pinnedAt": ', table.store),
     ).fetchall()
+    return beyond_limits(rows, before, most)
+
+
+def beyond_limits(rows: list[tuple[str, int, int]], before: int, most: int) -> list[tuple[str, int]]:
+    """The direct chats that are too old or too many, the oldest first. Main and pinned sessions stay."""
     may_go = [
         (key, time)
         for key, time, is_pinned in rows

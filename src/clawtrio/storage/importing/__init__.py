@@ -1,0 +1,1 @@
+"""Converts the SQLite state of OpenClaw 2026.9 to the files that clawtrio keeps."""

@@ -1,0 +1,1 @@
+"""Storage that several nodes share, in PostgreSQL."""

@@ -1,0 +1,183 @@
+"""`open_postgres_storage`, and the `Storage` that it gives."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+import trio
+
+from clawtrio.clock import Clock
+from clawtrio.config.resolved import Config
+from clawtrio.envelope import Inbound, Outcome, Outgoing
+from clawtrio.errors import InvalidRequest
+from clawtrio.jsontext import well_formed
+from clawtrio.nursery import open_plain_nursery
+from clawtrio.storage.api import Claim
+from clawtrio.storage.local import guard
+from clawtrio.storage.local.listing import RowQuery
+from clawtrio.storage.local.threads import on_disk
+from clawtrio.storage.local.turns import encode
+from clawtrio.storage.local.upkeep import FIRST_SWEEP_S, SWEEP_S, repeat
+from clawtrio.storage.postgres import derived, schema, sessions, transcripts, turns, upkeep
+from clawtrio.storage.postgres.claims import Claims
+from clawtrio.storage.postgres.database import Database, Value
+from clawtrio.storage.postgres.node import Node
+from clawtrio.storage.postgres.records import PostgresRecords
+from clawtrio.storage.rows import RowChanges, RowPage, SessionRow
+from clawtrio.transcript.history import HistoryPage, read_history
+from clawtrio.transcript.source import Source
+from clawtrio.transcript.texts import BranchPoint, read_tree
+from clawtrio.transcript.usage import UsageTotals
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def open_postgres_storage(config: Config, clock: Clock) -> AsyncIterator[PostgresStorage]:
+    """Join the database's nodes. The state directory, which now holds only caches, is still one process's alone."""
+    assert config.own.database.url
+    database = Database(config.own.database.url)
+    async with AsyncExitStack() as stack:
+        stack.callback(os.close, await on_disk(guard.lock_state, config))
+        stack.callback(database.close)
+        await trio.to_thread.run_sync(schema.prepare, database)
+        node = Node(database, config.own.database.lease_seconds)
+        storage = PostgresStorage(node, await on_disk(sessions.Folders, config), clock)
+        await node.join()
+        stack.push_async_callback(node.leave)
+        async with open_plain_nursery() as nursery:
+            await nursery.start(node.stay)
+            nursery.start_soon(storage.leases.release_unused)
+            nursery.start_soon(storage.records.keep_watchers_current)
+            nursery.start_soon(repeat, storage.sweep, FIRST_SWEEP_S, SWEEP_S)
+            yield storage
+
+
+class PostgresStorage:
+    """What writes a session takes its lease, and raises `Unavailable` if another node has it."""
+
+    def __init__(self, node: Node, folders: sessions.Folders, clock: Clock) -> None:
+        self.node, self.records = node, PostgresRecords(node)
+        self._database, self._folders, self._config = node.database, folders, folders.config
+        self._claims = Claims(node, folders, clock, int(self._config.own.context_cache_mb * 2**20))
+        self._mirrors, self._mirroring = self._config.own_dir / "cache/transcripts", trio.Lock()
+        self.leases = self._claims.leases
+        self.sweep = partial(upkeep.sweep, node, self._claims, self._mirrors)
+
+    async def accept(self, message: Inbound) -> Inbound | Outcome | None:
+        with self.leases.pinned(message.session_key):
+            return (await self.leases.take(message.session_key, message, collect=False)).known
+
+    async def note_resume(self, message: Inbound) -> None:
+        statement = "UPDATE inbox SET body = $3 WHERE run_id = $2 AND fence($1) IS NOT NULL"
+        await self.node.term.insist(statement, well_formed(message.run_id), encode(message))
+
+    async def settle(self, outcomes: Sequence[Outcome], outbox: Sequence[Outgoing] = ()) -> None:
+        if outcomes:
+            await self.node.term.insist("SELECT fence($1), settle($2, $3)", *turns.endings(outcomes, outbox))
+        else:
+            await self.node.term.attempt("SELECT fence($1), settle($2, $3)", *turns.endings((), outbox))
+
+    async def pending(self) -> list[Inbound]:
+        return await self._values(Inbound, "SELECT body FROM inbox ORDER BY seq")
+
+    async def pending_ids(self) -> list[str]:
+        return [run_id for (run_id,) in await self._database.ask("SELECT run_id FROM inbox ORDER BY seq")]
+
+    async def pending_of(self, run_ids: Sequence[str]) -> list[Inbound]:
+        query = "SELECT body FROM json_array_elements_text($1) run_id JOIN inbox USING (run_id) ORDER BY seq"
+        return await self._values(Inbound, query, encode(run_ids).decode())
+
+    async def outcomes_of(self, run_ids: Sequence[str]) -> list[Outcome]:
+        query = "SELECT body FROM json_array_elements_text($1) run_id JOIN outcomes USING (run_id) ORDER BY seq"
+        return await self._values(Outcome, query, encode(run_ids).decode())
+
+    async def unattended(self, limit: int, *, mine_too: bool) -> list[str]:
+        """Sessions with messages whose lease is free."""
+        query = """
+            SELECT session_key FROM inbox LEFT JOIN leases ON name = session_key
+            WHERE node IS NULL OR (node = $1 AND $3) GROUP BY session_key ORDER BY min(seq) LIMIT $2
+        """
+        return [key for (key,) in await self.node.term.attempt(query, None if mine_too else limit, mine_too)]
+
+    async def turn(self, run_id: str) -> Inbound | Outcome | None:
+        if "\0" in run_id:
+            return None
+        query = """
+            SELECT true, body FROM outcomes WHERE run_id = $1 UNION ALL SELECT false, body FROM inbox WHERE run_id = $1
+        """
+        for has_ended, body in await self._database.ask(query, well_formed(run_id)):
+            return msgspec.json.decode(body, type=Outcome) if has_ended else msgspec.json.decode(body, type=Inbound)
+        return None
+
+    async def outcomes(self, session_key: str | None, limit: int) -> list[Outcome]:
+        where, values = ("", ()) if session_key is None else ("WHERE session_key = $2", (session_key,))
+        query = f"SELECT body FROM outcomes {where} ORDER BY seq DESC LIMIT $1"
+        return await self._values(Outcome, query, max(limit, 0), *values)
+
+    async def outbox(self, channel: str | None = None) -> list[Outgoing]:
+        query = "SELECT body FROM outbox WHERE channel = coalesce($1, channel) ORDER BY seq"
+        return await self._values(Outgoing, query, channel)
+
+    async def delivered(self, outgoing_id: str) -> None:
+        await self.node.term.ask("DELETE FROM outbox WHERE id = $1", well_formed(outgoing_id))
+
+    async def _values(self, kind: type[T], query: str, *values: Value) -> list[T]:
+        return [msgspec.json.decode(body, type=kind) for (body,) in await self._database.ask(query, *values)]
+
+    def claim(self, key: str, fields: RowChanges | None = None) -> AbstractAsyncContextManager[Claim]:
+        return self._claims.claim(key, fields)
+
+    async def row(self, key: str) -> SessionRow | None:
+        if lease := self.leases.get(key):
+            return lease.row
+        try:
+            self._folders.agent(key)
+        except InvalidRequest:
+            return None
+        return await sessions.find_row(self._database, key)
+
+    async def rows(
+        self,
+        *,
+        agent_id: str | None = None,
+        search: str | None = None,
+        updated_since: int | None = None,
+        offset: int = 0,
+        limit: int | None = None,
+    ) -> RowPage:
+        query = RowQuery(agent_id, search, updated_since, offset, limit)
+        return await sessions.read_page(self._database, self._config, query)
+
+    async def patch(self, key: str, changes: RowChanges) -> SessionRow:
+        return await self._claims.patch(key, changes)
+
+    async def history(self, row: SessionRow, limit: int, before: str | None = None) -> HistoryPage:
+        return await self.read(row, lambda source: read_history(source, limit, before))
+
+    async def tree(self, row: SessionRow, limit: int) -> list[BranchPoint]:
+        return await self.read(row, lambda source: read_tree(source, limit))
+
+    async def read(self, row: SessionRow, reader: Callable[[Source], T]) -> T:
+        stored = await transcripts.find(self._database.ask, self._folders.place(row))
+        return await transcripts.read(self._database.ask, stored, reader)
+
+    async def folder(self, row: SessionRow) -> Path:
+        async with self._mirroring:
+            return await derived.mirror(self._database, self._mirrors, row, self._folders.place(row))
+
+    async def usage(self, row: SessionRow) -> UsageTotals:
+        return await derived.usage(self._database, *self._folders.place(row))
+
+    async def usage_by_agent(self) -> dict[str, UsageTotals]:
+        stores = dict.fromkeys(self._folders.stores.values())
+        return {store: await derived.usage(self._database, store) for store in stores}
+
+    def watch_rows(self, on_change: Callable[[str, Literal["patch", "delete"]], None]) -> None:
+        """There is no file to edit, and the nodes tell each other of their own changes."""

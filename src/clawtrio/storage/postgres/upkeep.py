@@ -1,0 +1,66 @@
+"""Removes what has expired. Every node does, since doing it twice does no harm."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Final
+
+import trio
+
+from clawtrio.errors import Unavailable
+from clawtrio.storage.local.threads import on_disk
+from clawtrio.storage.local.upkeep import DAY_MS, ONE_OFF_RUNS, beyond_limits
+from clawtrio.storage.postgres.claims import Claims
+from clawtrio.storage.postgres.node import LeaseLost, Node
+
+log = logging.getLogger("clawtrio.storage")
+
+_EXPIRE_OUTCOMES: Final = """
+DELETE FROM outcomes WHERE seq IN (SELECT seq FROM outcomes ORDER BY seq LIMIT 1000) AND ended_at < $1 RETURNING 1
+"""
+_EXPIRE_RUNS: Final = """
+DELETE FROM sessions WHERE updated_at BETWEEN 1 AND $1 AND key LIKE ANY (string_to_array($2, ' '))
+    AND NOT EXISTS (SELECT FROM leases WHERE name = key)
+"""
+_OLDEST_FIRST: Final = """
+SELECT key, updated_at, position('"pinnedAt":'::bytea IN body) FROM sessions WHERE store = $1 ORDER BY updated_at
+"""
+
+
+async def sweep(node: Node, claims: Claims, mirrors: Path) -> None:
+    config, now, database = claims.folders.config, claims.clock(), node.database
+    expired = now - int(config.own.outcome_retention_days * DAY_MS)
+    while await database.ask(_EXPIRE_OUTCOMES, expired):
+        await trio.lowlevel.checkpoint()
+    await database.ask(_EXPIRE_RUNS, expired, " ".join(ONE_OFF_RUNS).replace("*", "%").replace("?", "_"))
+    await database.ask("DELETE FROM parcels WHERE sent_at < now() - interval '1 minute'")
+    await on_disk(_remove_unused, mirrors)
+    if (rules := config.session.maintenance) is None:
+        return
+    for store in set(claims.folders.stores.values()):
+        before = now - int(rules.prune_after.total_seconds() * 1000)
+        doomed = beyond_limits(await database.ask(_OLDEST_FIRST, store), before, rules.max_entries)
+        if doomed and rules.mode == "warn":
+            log.warning("session.maintenance would remove %d sessions of agent %s.", len(doomed), store)
+            continue
+        for key, updated_at in doomed:
+            with suppress(Unavailable, LeaseLost), node.term.scope():  # A session that is in use stays.
+                await _remove_if_idle(claims, key, updated_at)
+
+
+async def _remove_if_idle(claims: Claims, key: str, updated_at: int) -> None:
+    if not claims.leases.get(key):
+        async with claims.leases.holding(key) as lease:
+            if lease.row and lease.row.updated_at == updated_at:
+                async with claims.claim(key) as claim:
+                    await claim.delete()
+
+
+def _remove_unused(mirrors: Path) -> None:
+    for folder in mirrors.glob("*"):
+        if time.time() - folder.stat().st_mtime > DAY_MS / 1000:
+            shutil.rmtree(folder)

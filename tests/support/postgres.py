@@ -1,0 +1,91 @@
+"""A PostgreSQL server of the tests' own, on loopback, in a temporary folder."""
+
+import itertools
+import os
+import pwd
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+PASSWORD = "s3cret-of-the-tests"
+
+
+def find_programs():
+    """The folder of `initdb` and `pg_ctl`, which Debian keeps off the PATH."""
+    on_path = shutil.which("initdb")
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
+    return Path(on_path).resolve().parent if on_path else debian[-1].parent if debian else None
+
+
+class Server:
+    def __init__(self, folder, durable):
+        self._folder, self._programs, self._numbers = folder, find_programs(), itertools.count()
+        self._user = pwd.getpwnam("nobody") if os.getuid() == 0 else None  # The server refuses to run as root.
+        if self._user:
+            os.chown(folder, self._user.pw_uid, self._user.pw_gid)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self._run("initdb", "-A", "trust", "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync")
+        # Without fsync, a commit still outlives a crash of the server, though not one of the machine.
+        settings = f"port={self.port}\nlisten_addresses='127.0.0.1'\nunix_socket_directories=''\nfsync={durable}\n"
+        with (folder / "postgresql.conf").open("a") as file:
+            file.write(settings)
+
+    def _run(self, program, *arguments, check=True):
+        user = {"user": self._user.pw_uid, "group": self._user.pw_gid} if self._user else {}
+        command = [self._programs / program, "-D", self._folder, *arguments]
+        subprocess.run(command, check=check, cwd="/", stdout=subprocess.DEVNULL, **user)
+
+    def start(self):
+        self._run("pg_ctl", "-w", "-l", self._folder / "log", "start")
+
+    def stop(self, check=True):
+        """As a crash would."""
+        self._run("pg_ctl", "-w", "-m", "immediate", "stop", check=check)
+
+    def url(self, name):
+        return f"postgresql://postgres:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+
+    def new_database(self):
+        name = f"test{next(self._numbers)}"
+        sql(self.url("postgres"), f"CREATE DATABASE {name}")
+        return self.url(name)
+
+
+def sql(url, statement, *values):
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True, options="-c search_path=clawtrio") as connection:
+        cursor = connection.execute(statement, values or None)
+        return cursor.fetchall() if cursor.description else None
+
+
+@contextmanager
+def running_server(durable=False):
+    with tempfile.TemporaryDirectory(prefix="clawtrio-postgres-") as folder:
+        server = Server(Path(folder), durable)
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop(check=False)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if find_programs() is None:
+        pytest.skip("There is no PostgreSQL server here: install Debian's postgresql, or put initdb on the PATH.")
+    with running_server() as server:
+        yield server
+
+
+@pytest.fixture
+def database_url(postgres):
+    """Of a database that has nothing of clawtrio's in it."""
+    sql(url := postgres.url("postgres"), "DROP SCHEMA IF EXISTS clawtrio CASCADE")
+    return url
