@@ -22,6 +22,8 @@ COMMANDS = {
     "service": "Install a systemd user unit for the gateway",
     "completion": "Print a shell's completion script",
     "pairing": "Let people write to the agent from a chat service",
+    "cron": "Add, change and run scheduled jobs",
+    "tasks": "List and cancel background tasks",
     "transcript": "Read a transcript's context or token totals",
     "bench": "Measure how fast transcripts are read",
 }

@@ -27,6 +27,13 @@ def print_json(value: object) -> None:
     click.echo(_C1_CONTROLS.sub(lambda found: rb"\u%04x" % ord(found[1]), encoded))
 
 
+def print_result(value: object, as_json: bool, words: str) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        say(words)
+
+
 def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A heading that begins with `>` sets its column to the right. None is an empty cell."""
     cells = [[name.lstrip(">") for name in heading], *([_cell(value) for value in row] for row in rows)]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Final
+from typing import ClassVar, Final
 
 from markdown_it import MarkdownIt
 from msgspec import Struct
-from rich.console import Console, RenderableType
-from rich.markdown import Markdown
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.markdown import Markdown, TableElement
 from rich.segment import Segment
 from rich.syntax import Syntax
+from rich.table import Table
 from rich.text import Text
 
 from clawtrio.cli.benchmark.display import printable
@@ -103,9 +104,23 @@ def draw_block(console: Console, block: Block) -> str:
     return "\n" + drawn if block.is_apart else drawn
 
 
+class _FoldingTable(TableElement):
+    """Rich would cut off a word that is wider than its column."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in table.columns if isinstance(table, Table) else ():
+                column.overflow = "fold"
+            yield table
+
+
+class _Prose(Markdown):
+    elements: ClassVar = {**Markdown.elements, "table_open": _FoldingTable}
+
+
 def _prose(text: str) -> Markdown:
     """Unlike rich's own reading, this keeps `<tags>` and line breaks, as people expect of a chat."""
-    prose = Markdown("", code_theme=_THEME, hyperlinks=False)
+    prose = _Prose("", code_theme=_THEME, hyperlinks=False)
     prose.parsed = _PARSER.parse(text)
     for token in (child for parent in prose.parsed for child in parent.children or ()):
         if token.type == "softbreak":
@@ -123,6 +138,7 @@ def draw(console: Console, renderable: RenderableType) -> str:
     for segments in console.render_lines(renderable, pad=False):
         while segments and not segments[-1].text.strip():
             segments.pop()
+        segments[-1:] = [Segment(last.text.rstrip(), last.style) for last in segments[-1:]]  # Rich pads its lines.
         lines.append("".join(_styled(console, segment) for segment in segments if not segment.control))
     return "\n".join(lines) + "\n"
 

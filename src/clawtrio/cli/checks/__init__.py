@@ -1,0 +1,1 @@
+"""What `clawtrio doctor` looks at."""

@@ -1,0 +1,77 @@
+"""`clawtrio status`."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+import click
+
+from clawtrio import __version__
+from clawtrio.cli.options import json_option, with_config
+from clawtrio.cli.output import duration, print_fields, print_json, say
+from clawtrio.cli.reach import ask, gateway_pid
+from clawtrio.cli.stored import default_model, print_sessions, row_views
+from clawtrio.config.resolved import Config
+from clawtrio.errors import ClawtrioError
+from clawtrio.storage.local.offline import read_only_journal, read_only_rows
+
+RECENT_SESSIONS: Final = 5
+NOT_RUNNING: Final = 3  # As `systemctl status`.
+
+
+@click.command("status")
+@click.option("--check", is_flag=True, help="Exit with 3 unless the gateway answers.")
+@json_option
+@with_config
+def command(config: Config, check: bool, as_json: bool) -> int:
+    """Show the gateway, the model and the latest sessions."""
+    page, model = read_only_rows(config, limit=RECENT_SESSIONS), default_model(config, config.default_agent)
+    with read_only_journal(config) as journal:
+        [pending] = journal.execute("SELECT count(*) FROM inbox").fetchone()
+    gateway, recent = _gateway(config), row_views(config, page.rows)
+    if as_json:
+        print_json(
+            {
+                "version": __version__,
+                "stateDir": config.state_dir,
+                "gateway": gateway,
+                "model": model and model.ref,
+                "agents": config.agent_ids,
+                "pendingTurns": pending,
+                "sessions": {"count": page.total, "recent": recent},
+            }
+        )
+    else:
+        print_fields(
+            gateway=_in_words(gateway),
+            state=config.state_dir,
+            model=model.ref if model else "none: run `clawtrio setup`",
+            agents=", ".join(config.agent_ids),
+            pending_messages=pending,
+            sessions=page.total,
+        )
+        if recent:
+            say()
+            print_sessions(recent)
+    return NOT_RUNNING if check and not gateway["reachable"] else 0
+
+
+def _gateway(config: Config) -> dict[str, Any]:
+    if not (pid := gateway_pid(config)):
+        return {"running": False, "reachable": False}
+    from clawtrio.gateway.client import noted_port
+
+    about = {"running": True, "pid": pid, "port": noted_port(config, pid)}
+    try:
+        live = ask(config, "status")
+    except ClawtrioError as error:
+        return {**about, "reachable": False, "error": str(error)}
+    return {**about, "reachable": True, "uptimeMs": live["uptimeMs"], "lanes": live["lanes"]}
+
+
+def _in_words(gateway: dict[str, Any]) -> str:
+    if not gateway["running"]:
+        return "not running: start it with `clawtrio gateway run`"
+    if not gateway["reachable"]:
+        return f"pid {gateway['pid']}. {gateway['error']}"
+    return f"up for {duration(gateway['uptimeMs'])}, on port {gateway['port']}, pid {gateway['pid']}"
