@@ -17,6 +17,7 @@ from clawtrio.config.resolved import Config
 from clawtrio.config.settings import ProviderSettings
 from clawtrio.errors import ConfigError, ModelError
 from clawtrio.providers.catalog import PROVIDERS
+from clawtrio.providers.directory import Directory
 from clawtrio.storage.local import disk
 
 CHECK_TIMEOUT_S: Final = 120
@@ -83,6 +84,9 @@ def save(config: Config, choice: Choice) -> tuple[list[Path], list[str]]:
         written.append(_replace(config.path, text))
     if trial.agent(trial.default_agent).model != choice.ref:
         notes.append(f"The agent {trial.default_agent} keeps the model that agents.list gives it.")
+    window = Directory(trial, {}).settings(choice.provider, choice.model_id).context_window
+    if choice.context_window not in (None, window):
+        notes.append(f"{choice.ref} was listed already, and keeps its contextWindow. Change that in the config.")
     return written, notes
 
 

@@ -70,7 +70,7 @@ async def reach(config: Config, service: Service | None = None, *, with_events: 
 
 
 def running_gateway(config: Config, *, with_events: bool = False) -> AbstractAsyncContextManager[Client]:
-    """Raises `Disconnected` if there is none, so the secret never goes to another program that has the port."""
+    """Raises `Disconnected` if there is none, without trying a port that another program may have by now."""
     from clawtrio.gateway.client import Disconnected, noted_port, open_client
 
     if pid := gateway_pid(config):

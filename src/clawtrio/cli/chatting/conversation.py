@@ -75,8 +75,8 @@ class Conversation:
         self._waiting.discard(run_id)
 
     def status(self) -> str:
-        if self.approvals:
-            return "Allow it? Answer y or n"
+        for approval in self.approvals.values():
+            return f"Answer y or n · {one_line(exact(approval['request']['command']), 60)}"
         doing = [activity for run_id, activity in self.runs.items() if run_id not in self._waiting]
         parts = [f"{doing[0]}…"] if doing else []
         parts += [f"{len(self._waiting)} waiting"] if self._waiting else []

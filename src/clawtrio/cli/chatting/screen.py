@@ -46,6 +46,7 @@ class Screen:
         self.commands = Commands()
         self._trio, self._console, self._blocks = trio.lowlevel.current_trio_token(), Console(), Blocks()
         self._status = self._preview = ""
+        self._can_stop = False
         self._input = TextArea(
             prompt=[("bold fg:ansicyan", "> ")],
             completer=self.commands,
@@ -103,8 +104,9 @@ class Screen:
         """Print above the block of the reply that is still growing."""
         self._post(lambda: self._print("\n" * apart + draw_line(self._console, text, style)))
 
-    def status(self, text: str) -> None:
+    def status(self, text: str, *, can_stop: bool) -> None:
         """Empty when nothing is going on."""
+        self._can_stop = can_stop
         if text != self._status:
             self._status = text
             self._app.invalidate()
@@ -158,9 +160,11 @@ class Screen:
             self._tell(None)
 
         @keys.add("c-c")
-        def clear_or_leave(event: KeyPressEvent) -> None:
+        def clear_stop_or_leave(event: KeyPressEvent) -> None:
             if buffer.text:
                 buffer.reset()
+            elif self._can_stop:
+                self._tell(None)
             else:
                 self._leave()
 

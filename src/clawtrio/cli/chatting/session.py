@@ -7,7 +7,7 @@ import os
 import signal
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from typing import Final
 
 import trio
@@ -15,6 +15,7 @@ from msgspec import structs
 
 from clawtrio.cli.chatting.conversation import Conversation
 from clawtrio.cli.chatting.screen import Screen
+from clawtrio.cli.output import say
 from clawtrio.cli.reach import gateway_pid, running_gateway
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ClawtrioError, Unavailable
@@ -23,28 +24,28 @@ from clawtrio.gateway.protocol import Json
 from clawtrio.nursery import open_plain_nursery
 
 RECONNECT_S: Final = 0.5
+STARTING_S: Final = 2
 GIVE_UP_S: Final = 600
 _DECISIONS: Final = {"y": "allow-once", "yes": "allow-once", "n": "deny", "no": "deny"}
 
 
 async def chat(config: Config, key: str, history_rows: int) -> None:
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGHUP, signal.SIGINT) as signals:
+    screen = Screen()
+    talk = Chat(config, key, screen, history_rows)
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGHUP, signal.SIGINT) as signals, ExitStack() as at_exit:
+        at_exit.callback(talk.print_unsent)
         async with _some_gateway(config) as is_own, open_plain_nursery() as nursery:
 
             async def leave_on_signal() -> None:
                 await anext(signals)
                 nursery.cancel_scope.cancel()
 
-            screen = Screen()
             await nursery.start(screen.run)
             if is_own:
                 screen.line("No gateway was running, so this chat runs one until you leave.", apart=False)
-            talk = Chat(config, key, screen, history_rows)
             nursery.start_soon(leave_on_signal)
             nursery.start_soon(talk.stay_connected)
             await talk.take_inputs()
-    for params in talk.unsent.values():
-        print(f"Not sent: {params['message']!r}")
     if len(talk.conversation.runs) > len(talk.unsent):
         print("The turn carries on when the gateway next starts." if is_own else "The turn carries on.")
 
@@ -106,7 +107,7 @@ class Chat:
             self._update_status()
 
     async def stay_connected(self) -> None:
-        give_up_at = trio.current_time()
+        give_up_at = trio.current_time() + STARTING_S
         while True:
             try:
                 async with running_gateway(self._config, with_events=True) as client:
@@ -121,6 +122,10 @@ class Chat:
             self._client = None
             self._update_status()
             await trio.sleep(RECONNECT_S)
+
+    def print_unsent(self) -> None:
+        for params in self.unsent.values():
+            say(f"Not sent: {params['message']}")
 
     async def _enter(self, client: Client) -> None:
         conversation, is_first = self.conversation, not self._entered.is_set()
@@ -175,4 +180,5 @@ class Chat:
 
     def _update_status(self) -> None:
         lost = "The gateway is gone. Reconnecting… What you send is kept until then"
-        self._screen.status(self.conversation.status() if self._client else lost)
+        status = self.conversation.status() if self._client else lost
+        self._screen.status(status, can_stop=bool(self._client and self.conversation.runs))
