@@ -62,7 +62,7 @@ async def test_only_the_listed_files_are_served_with_a_policy_and_a_tag(serve, t
     assert (await served.http("GET", "/", headers=cached)).status == 304
     (tmp_path / "index.html").write_text("<p>Changed")
     assert (await served.http("GET", "/", headers=cached)).status == 200
-    for path in ("/other.js", "/app.js", "/../index.html", "/%2e%2e/index.html"):
+    for path in ("/other.js", "/web/app.js", "/web/", "/web/../index.html", "/web/%2e%2e/index.html"):
         assert (await served.http("GET", path)).status == 404
 
 

@@ -219,7 +219,7 @@ async def test_damaged_http_and_websocket_bytes_crash_nothing(serve, seed):
         UPGRADE,
         UPGRADE + CONNECT,
         served.request_bytes("GET", "/healthz", headers={"connection": "keep-alive"}, token=None) * 2,
-        served.request_bytes("HEAD", "/app.js?v=1", headers={"origin": "http://localhost"}, token=None),
+        served.request_bytes("HEAD", "/web/app.js?v=1", headers={"origin": "http://localhost"}, token=None),
         served.request_bytes("POST", "/v1/chat/completions", question, {"expect": "100-continue"}),
     ]
     frames = CONNECT + masked(b"hi", 0x89) + masked(b'{"type":"req",', 0x01) + masked(b'"id":"2"}', 0x80)

@@ -1,0 +1,172 @@
+// The scrolling conversation: older pages, the latest messages, and below them whatever is still in progress.
+//
+// An older page that is far from the viewport keeps only its height and its cursor, and is fetched again when it
+// comes near. So the cost of the page does not depend on how far back the user has gone.
+
+import { h } from "../dom.js";
+import { failure, iconButton } from "../widgets.js";
+import { entryId, Stretch } from "./messages.js";
+
+const NEAR_PX = 2000;
+const AT_END_PX = 40;
+
+export class Timeline {
+  /** The latest messages, the oldest first. */
+  messages = [];
+  #fetchPage;
+  #latest = new Stretch();
+  #before = null;
+  #cursors = new WeakMap();
+  #nearPages = new Set();
+  #isAtEnd = true;
+  #lastTop = 0;
+  #top = h(".timeline-top");
+  #pages = h("div");
+  #column = h(".column", this.#top, this.#pages, this.#latest.element);
+  #scroller = h(".scroller", { tabindex: 0, role: "region", "aria-label": "Conversation" }, this.#column);
+  #jump = iconButton("down", "Go to the latest message", () => this.goToEnd(), ".jump");
+  #watcher = new IntersectionObserver((changes) => changes.forEach((change) => this.#onNear(change)), {
+    root: this.#scroller,
+    rootMargin: `${NEAR_PX}px 0px`,
+  });
+  element = h(".timeline", this.#scroller, this.#jump);
+
+  /** `fetchPage(before)` gives a response of `chat.history`. `below` are the elements after the last message. */
+  constructor(fetchPage, below, signal) {
+    this.#fetchPage = fetchPage;
+    this.#column.append(...below);
+    this.#jump.hidden = true;
+    this.#scroller.onscroll = () => this.#onScroll();
+    const resizes = new ResizeObserver(() => this.#isAtEnd && this.goToEnd());
+    [this.#column, this.#scroller].forEach((element) => resizes.observe(element));
+    signal.addEventListener("abort", () => [resizes, this.#watcher].forEach((observer) => observer.disconnect()));
+  }
+
+  get isAtEnd() {
+    return this.#isAtEnd;
+  }
+
+  get isEmpty() {
+    return !this.#latest.element.firstChild && !this.#before;
+  }
+
+  get cards() {
+    return this.#latest.cards;
+  }
+
+  goToEnd() {
+    this.#scroller.scrollTop = this.#scroller.scrollHeight;
+    this.#lastTop = this.#scroller.scrollTop;
+    this.#isAtEnd = this.#jump.hidden = true;
+  }
+
+  /** Begin again from the latest page. */
+  reset({ messages, before }, streamed) {
+    const stale = this.#latest.element;
+    this.#watcher.disconnect();
+    this.#nearPages.clear();
+    this.#pages.replaceChildren();
+    this.#latest = new Stretch();
+    this.messages = [];
+    this.#append(messages, streamed);
+    stale.replaceWith(this.#latest.element);
+    this.goToEnd();
+    this.#awaitOlder(before);
+  }
+
+  /** Add what is new in the latest page. False if the page does not join on to what is shown. */
+  extend({ messages, before }, streamed) {
+    const last = this.messages.at(-1);
+    const known = messages.findLastIndex((message) => last && entryId(message) === entryId(last));
+    if (last ? known < 0 : before) return false;
+    this.#append(messages.slice(known + 1), streamed);
+    return true;
+  }
+
+  /** For what is no part of the transcript, such as the answer to a command. */
+  addAside(...elements) {
+    this.#latest.element.append(...elements);
+  }
+
+  #append(messages, streamed) {
+    const answer = messages.findLast((message) => message.role === "assistant");
+    for (const message of messages) this.#latest.add(message, message === answer ? streamed : null);
+    this.messages.push(...messages);
+  }
+
+  /** Only a move upwards lets go of the end: content that grows between two frames does not. */
+  #onScroll() {
+    const { scrollTop, scrollHeight, clientHeight } = this.#scroller;
+    if (scrollHeight - scrollTop - clientHeight < AT_END_PX) this.#isAtEnd = true;
+    else if (scrollTop < this.#lastTop) this.#isAtEnd = false;
+    this.#lastTop = scrollTop;
+    this.#jump.hidden = this.#isAtEnd;
+  }
+
+  #awaitOlder(before) {
+    this.#before = before;
+    this.#top.replaceChildren(before ? h("span.spinner", { title: "Loading earlier messages" }) : "");
+    if (before) this.#watcher.observe(this.#top);
+  }
+
+  #onNear({ target, isIntersecting }) {
+    if (target === this.#top) {
+      if (isIntersecting) this.#loadOlder();
+    } else if (isIntersecting) {
+      this.#nearPages.add(target);
+      if (!target.firstChild) this.#refill(target);
+    } else {
+      this.#nearPages.delete(target);
+      target.style.height = `${target.getBoundingClientRect().height}px`;
+      target.replaceChildren();
+    }
+  }
+
+  async #loadOlder() {
+    const [cursor, latest] = [this.#before, this.#latest];
+    this.#watcher.unobserve(this.#top);
+    try {
+      const { messages, before } = await this.#fetchPage(cursor);
+      if (latest !== this.#latest) return;
+      const page = h(".page", drawn(messages));
+      this.#cursors.set(page, cursor);
+      this.#keepingPlace(() => {
+        this.#pages.prepend(page);
+        this.#awaitOlder(before);
+      });
+      this.#watcher.observe(page);
+    } catch (error) {
+      const retry = () => this.#awaitOlder(cursor);
+      if (latest === this.#latest) this.#top.replaceChildren(failure("Earlier messages did not load", error, retry));
+    }
+  }
+
+  async #refill(page) {
+    try {
+      const { messages } = await this.#fetchPage(this.#cursors.get(page));
+      if (!this.#nearPages.has(page)) return;
+      const fill = () => {
+        page.replaceChildren(drawn(messages));
+        page.style.height = "";
+      };
+      if (page.getBoundingClientRect().top < this.#scroller.getBoundingClientRect().top) this.#keepingPlace(fill);
+      else fill();
+    } catch (error) {
+      page.replaceChildren(failure("These messages did not load", error, () => this.#refill(page)));
+    }
+  }
+
+  /** For a change above the viewport. Not every browser anchors the scroll position by itself. */
+  #keepingPlace(change) {
+    const fromEnd = this.#scroller.scrollHeight - this.#scroller.scrollTop;
+    change();
+    this.#scroller.scrollTop = this.#scroller.scrollHeight - fromEnd;
+    this.#lastTop = this.#scroller.scrollTop;
+  }
+}
+
+function drawn(messages) {
+  const stretch = new Stretch();
+  for (const message of messages) stretch.add(message);
+  return stretch.element;
+}

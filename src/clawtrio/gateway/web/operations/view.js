@@ -1,0 +1,67 @@
+// The operations view: panels that each ask the gateway one question, again and again.
+
+import { Disconnected } from "../connection.js";
+import { h, morph } from "../dom.js";
+import { coalesced } from "../pacing.js";
+import { failure } from "../widgets.js";
+import { approvals, devices } from "./access.js";
+import { lanes } from "./lanes.js";
+import { channels, cronJobs, tasks } from "./services.js";
+import { usage } from "./usage.js";
+
+// A panel is `{title, method, params, everyMs, events, draw(response)}`. One that draws nothing is hidden.
+const PANELS = [approvals, lanes, usage, tasks, cronJobs, channels, devices];
+const EVENT_PAUSE_MS = 200;
+
+export class OperationsView {
+  #scroller = h(".scroller", { tabindex: 0, role: "region", "aria-label": "Operations" });
+
+  constructor(app, signal) {
+    const { server, snapshot } = app.connection.hello;
+    const about = [`clawtrio ${server.version}`, snapshot.stateDir].join(" · ");
+    const header = h("header.bar", app.menuButton(), h(".title", h("h1", "Operations"), h("small", about)));
+    this.#scroller.append(h(".panels", PANELS.map((describe) => mount(describe, app, signal))));
+    this.element = h(".view", header, this.#scroller);
+    document.title = "Operations · clawtrio";
+  }
+
+  focus() {
+    this.#scroller.focus();
+  }
+}
+
+function mount(describe, { connection, identity }, signal) {
+  let response;
+  const body = h(".panel-body", h(".empty", h("span.spinner", { title: "Loading" })));
+
+  function redraw() {
+    const content = panel.draw(response);
+    section.hidden = !content;
+    morph(body, content);
+  }
+
+  const load = coalesced(async () => {
+    if (document.hidden || signal.aborted) return;
+    if (!connection.offers(panel.method)) {
+      section.hidden = true;
+      return;
+    }
+    try {
+      response = await connection.call(panel.method, panel.params);
+      redraw();
+    } catch (error) {
+      if (!(error instanceof Disconnected)) morph(body, failure("This did not load", error, load));
+    }
+  }, EVENT_PAUSE_MS);
+
+  /** An event handler that calls a method, and then shows its effect. */
+  const act = (method, params) => () => connection.call(method, params).finally(load);
+  const panel = describe({ connection, identity, signal, redraw, act });
+  const section = h("section.panel", { "aria-label": panel.title }, h("h2", panel.title), body);
+  const timer = setInterval(load, panel.everyMs);
+  signal.addEventListener("abort", () => clearInterval(timer));
+  document.addEventListener("visibilitychange", load, { signal });
+  connection.on(`ready ${panel.events ?? ""}`, load, signal);
+  load();
+  return section;
+}
