@@ -173,7 +173,7 @@ async def test_the_queue_and_devices_with_and_without_a_gateway(async_cli, state
         assert (await async_cli("devices", "approve", request["requestId"][:6])).code == 0
         await served.connect(PROXIED, device=device)
 
-    assert "aborted" in (await async_cli("queue", "show", second)).out
+    assert "aborted" in (await async_cli("queue", second)).out
     assert (await async_cli("queue", "abort", third)).code == 0
     assert (await async_cli("sessions", "append", "main", "mark", "--data", "1")).code == 0
     refused = await async_cli("agent", "-m", "hello")
@@ -227,6 +227,14 @@ def test_doctor_mends_a_store_and_takes_no_transcript_for_an_orphan(cli, state, 
     cli("doctor", "--fix")
     assert {each["kind"] for each in cli("doctor", "--json").json["findings"]} == {"model"}
     assert said(cli) == ["a", "b"]
+
+
+@pytest.mark.parametrize("arguments", ["usage", "sessions search a", "sessions export main", "queue abort --all"])
+def test_old_files_do_not_stand_in_for_a_database(cli, state, monkeypatch, arguments):
+    seed(state, "main", "ab")
+    monkeypatch.setenv("CLAWTRIO_DATABASE_URL", f"postgresql:///unused?host={state}")
+    result = cli(*arguments.split())
+    assert (result.code, "kept in PostgreSQL" in result.err) == (2, True)
 
 
 def test_the_unit_quotes_paths_and_is_not_replaced_unasked(cli, state):

@@ -10,6 +10,13 @@ import pytest
 RIG = Path(__file__).parents[3] / "shared/rig/run"
 CLAWTRIO = str(Path(sys.executable).with_name("clawtrio"))
 MAIN, OTHER = "agent:main:main", "agent:main:other"
+JOB = {
+    "name": "Water the plants",
+    "schedule": {"kind": "every", "everyMs": 86_400_000},
+    "sessionTarget": "main",
+    "wakeMode": "now",
+    "payload": {"kind": "systemEvent", "text": "Water them."},
+}
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(900), pytest.mark.skipif(not RIG.exists(), reason="No rig")]
 
@@ -78,6 +85,7 @@ def test_import_from_2026_9(tmp_path):
         *(ask(text) for text in ("before the reset", "/new", "my word is tulip", "read the notes")),
         ask("to be deleted", OTHER),
         call("sessions.delete", key=OTHER),
+        call("cron.add", **JOB),
     )
 
     def files():
@@ -85,10 +93,12 @@ def test_import_from_2026_9(tmp_path):
 
     before = files()
     report = json.loads(run(new, CLAWTRIO, "import", old / ".openclaw", new / ".openclaw", "--json"))
-    assert (report["sessions"], report["archives"]) == (1, 2)
+    assert (report["sessions"], report["archives"], report["cronJobs"]) == (1, 2, 1)
     assert files() == before
     assert json.loads(run(new, CLAWTRIO, "usage", "--json"))["output"] == 5 * 7
     assert b"to be deleted" in run(new, CLAWTRIO, "sessions", "search", "deleted")
+
+    assert b"Water the plants" in run(new, CLAWTRIO, "cron", "list")
 
     for command in (CLAWTRIO, peer("2026.7.1")):
         [turn] = drive(command, new, ask("and now?"))

@@ -10,7 +10,7 @@ import msgspec
 
 from clawtrio.cli.options import GroupWithDefault, json_option, with_config
 from clawtrio.cli.output import ago, print_json, print_result, print_table, say
-from clawtrio.cli.reach import ask, gateway_pid
+from clawtrio.cli.reach import ask, must_ask
 from clawtrio.config.resolved import Config
 from clawtrio.errors import InvalidRequest
 from clawtrio.jsontext import decode_json
@@ -76,7 +76,7 @@ def remove(config: Config, device: str, as_json: bool) -> None:
 
 
 def _listing(config: Config) -> dict[str, list[dict[str, Any]]]:
-    if gateway_pid(config):
+    if must_ask(config):
         return dict(ask(config, "device.pair.list"))
     devices = _paired_by_openclaw(config)
     with read_only_journal(config) as journal:  # Our own records outrank those.

@@ -34,12 +34,14 @@ def command(config: Config, fix: bool, as_json: bool) -> int:
     """
     if fix and (pid := gateway_pid(config)):
         raise StateLocked(f"A gateway (pid {pid}) is using {config.state_dir}. Stop it before --fix.")
-    reports = _examine_stores(config, fix)
+    has_files = not config.own.database.url
+    reports = _examine_stores(config, fix) if has_files else []
     with ExitStack() as stack:
         if fix and config.state_dir.exists():
             stack.callback(os.close, lock_state(config))
         findings = list(check_settings(config))
-        if all(report.get("fixed") for report in reports):  # Without the store, every transcript would be an orphan.
+        # Without the store, every transcript would be an orphan.
+        if has_files and all(report.get("fixed") for report in reports):
             with progress_line() as show:
                 findings += check_transcripts(config, lambda done, count: show(f"{done:,} of {count:,} transcripts"))
         reports += [_report(finding, fix) for finding in findings]

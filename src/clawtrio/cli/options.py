@@ -37,11 +37,13 @@ def with_config(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class GroupWithDefault(click.Group):
-    """`clawtrio sessions --json` is `clawtrio sessions list --json`."""
+    """`clawtrio queue --json` is `clawtrio queue list --json`, and `clawtrio queue ID` is `clawtrio queue show ID`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        is_bare = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
-        return super().parse_args(ctx, ["list", *args] if is_bare and not ctx.resilient_parsing else args)
+        default = "list" if not args or args[0].startswith("-") else "show"
+        is_named = bool(args) and args[0] in (*self.commands, *ctx.help_option_names)
+        is_implied = default in self.commands and not is_named and not ctx.resilient_parsing
+        return super().parse_args(ctx, [default, *args] if is_implied else args)
 
 
 def message_text(given: str) -> str:

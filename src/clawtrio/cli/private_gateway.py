@@ -16,7 +16,7 @@ from clawtrio.gateway.access import Access
 from clawtrio.gateway.devices import Devices
 from clawtrio.gateway.hub import Gateway
 from clawtrio.gateway.listener import Listener, bound_sockets
-from clawtrio.gateway.methods import approvals, chat, sessions, system
+from clawtrio.gateway.methods import approvals, chat, history, sessions, system
 from clawtrio.gateway.protocol import PAIRING, TICK_S
 from clawtrio.gateway.relay import Relay
 from clawtrio.gateway.secret import ensure_secret
@@ -40,7 +40,7 @@ async def open_private_gateway(config: Config, service: Service | None) -> Async
         nursery = await stack.enter_async_context(open_plain_nursery())
         gateway = Gateway(engine, access, devices, nursery, f"http://127.0.0.1:{port}/")
         stack.enter_context(engine.listen(Relay(gateway).forward))
-        gateway.add_methods(*chat.METHODS, *sessions.METHODS, *approvals.METHODS, *system.METHODS)
+        gateway.add_methods(*chat.METHODS, *history.METHODS, *sessions.METHODS, *approvals.METHODS, *system.METHODS)
         gateway.add_events("device.pair.requested", "device.pair.resolved", scope=PAIRING)
         if service:
             await stack.enter_async_context(service(gateway))

@@ -9,7 +9,7 @@ from msgspec import to_builtins
 
 from clawtrio.cli.options import GroupWithDefault, json_option, session_key, with_config
 from clawtrio.cli.output import ago, one_line, print_fields, print_json, print_result, print_table, say
-from clawtrio.cli.reach import ask, converse, gateway_pid
+from clawtrio.cli.reach import ask, converse, gateway_pid, must_ask
 from clawtrio.config.resolved import Config
 from clawtrio.envelope import Inbound, Outcome
 from clawtrio.errors import InvalidRequest
@@ -37,18 +37,22 @@ def command() -> None:
 @with_config
 def list_turns(config: Config, session: str | None, ended: int, as_json: bool) -> None:
     """List what runs and waits, and the latest outcomes. This is the default."""
-    key, is_running = session and session_key(config, session), bool(gateway_pid(config))
-    with read_only_journal(config) as journal:
-        outcomes = list(map(_state, turns.latest_outcomes(journal, key, ended)))
-        stored = [] if is_running else [each for each in turns.pending(journal) if key in (None, each.session_key)]
-    live = {"pending": list(map(_state, stored[:MAX_LISTED])), "hasMore": len(stored) > MAX_LISTED, "lanes": []}
-    if is_running:
-        live = ask(config, "turns.list", {"sessionKey": key, "limit": MAX_LISTED})
-    listing = {"running": is_running, **live, "ended": outcomes}
+    listing = _listing(config, session and session_key(config, session), ended)
     if as_json:
         print_json(listing)
     else:
         _print_listing(listing)
+
+
+def _listing(config: Config, key: str | None, ended: int) -> dict[str, Any]:
+    if must_ask(config):
+        live = ask(config, "turns.list", {"sessionKey": key, "limit": MAX_LISTED})
+        return {"running": bool(gateway_pid(config)), **live, "ended": live["ended"][:ended]}
+    with read_only_journal(config) as journal:
+        outcomes = list(map(_state, turns.latest_outcomes(journal, key, ended)))
+        pending = [_state(each) for each in turns.pending(journal) if key in (None, each.session_key)]
+    more = len(pending) > MAX_LISTED
+    return {"running": False, "pending": pending[:MAX_LISTED], "hasMore": more, "ended": outcomes, "lanes": []}
 
 
 def _print_listing(listing: dict[str, Any]) -> None:
@@ -62,7 +66,7 @@ def _print_listing(listing: dict[str, Any]) -> None:
         print_table(["Run", "Session", "State", ">Accepted", "Message"], map(_pending_cells, listing["pending"]))
         if listing["hasMore"]:
             say(f"Only the first {MAX_LISTED:,} are listed.")
-        if not listing["running"]:
+        if not listing["running"] and not listing["lanes"]:
             say("No gateway is running. These run when one starts.")
     if listing["ended"]:
         say()
@@ -134,7 +138,7 @@ def abort(config: Config, run_id: str | None, session: str | None, everything: b
 
 
 def _find(config: Config, run_id: str) -> dict[str, Any]:
-    if gateway_pid(config):
+    if must_ask(config):
         turn: dict[str, Any] | None = ask(config, "turns.get", {"runId": run_id})["turn"]
     else:
         with read_only_journal(config) as journal:

@@ -33,6 +33,11 @@ def gateway_pid(config: Config) -> int | None:
     return None
 
 
+def must_ask(config: Config) -> bool:
+    """Whether there is more to know than the state directory's files hold."""
+    return bool(config.own.database.url or gateway_pid(config))
+
+
 def ask(config: Config, method: str, params: Mapping[str, Any] | None = None, service: Service | None = None) -> Any:
     """Call one method and return its payload. Params that are None are left out."""
     return converse(config, lambda client: client.call(method, params), service)

@@ -11,6 +11,7 @@ import msgspec
 
 from clawtrio.cli.benchmark.display import printable
 from clawtrio.cli.output import one_line
+from clawtrio.cli.reach import ask
 from clawtrio.cli.words import message_words, tool_calls, tool_line
 from clawtrio.config.resolved import Config
 from clawtrio.storage.local.offline import transcript_path
@@ -24,6 +25,10 @@ _SPEAKERS: Final = {"toolResult": "tool", "compactionSummary": "summary", "branc
 
 
 def history(config: Config, row: SessionRow, limit: int, before: str | None) -> HistoryPage:
+    if config.own.database.url:
+        page = ask(config, "chat.history", {"sessionKey": row.key, "limit": limit, "before": before})
+        rows = [HistoryRow(message.pop("__openclaw")["id"], message) for message in page["messages"]]
+        return HistoryPage(rows, page.get("before"))
     with _open(config, row) as source:
         return read_history(source, limit, before)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,9 @@ import msgspec
 from clawtrio.cli.options import GroupWithDefault, agent_option, json_option, message_text, session_key, with_config
 from clawtrio.cli.output import ago, one_line, print_json, print_result, say
 from clawtrio.cli.reach import ask
-from clawtrio.cli.stored import Owners, existing_row, print_sessions, row_views, session_folders
+from clawtrio.cli.stored import Owners, existing_row, latest_rows, print_sessions, row_views, session_folders
 from clawtrio.config.resolved import Config
 from clawtrio.jsontext import decode_json
-from clawtrio.storage.local.offline import read_only_rows
 
 key_argument = click.argument("key")
 
@@ -38,8 +36,7 @@ def list_sessions(
 ) -> None:
     """List sessions, the latest first. This is the default."""
     chosen = config.agent(agent or config.default_agent)
-    since = int((time.time() - active * 60) * 1000) if active else None
-    page = read_only_rows(config, agent_id=agent and chosen.id, search=match, updated_since=since, limit=limit or None)
+    page = latest_rows(config, limit or None, agent and chosen.id, match, active)
     views = row_views(config, page.rows)
     if as_json:
         counts = {"count": len(views), "totalCount": page.total, "limitApplied": limit or None}
@@ -126,7 +123,9 @@ def export(config: Config, key: str, form: str, output: Path | None, as_json: bo
     import os
 
     from clawtrio.cli.reading import exported
+    from clawtrio.storage.local.offline import refuse_database
 
+    refuse_database(config)
     pieces = exported(config, existing_row(config, key), "json" if as_json else form)
     if output is None:
         sys.stdout.buffer.writelines(pieces)

@@ -10,10 +10,10 @@ from clawtrio import __version__
 from clawtrio.cli.options import json_option, with_config
 from clawtrio.cli.output import duration, print_fields, print_json, say
 from clawtrio.cli.reach import ask, gateway_pid
-from clawtrio.cli.stored import default_model, print_sessions, row_views
+from clawtrio.cli.stored import default_model, latest_rows, print_sessions, row_views
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ClawtrioError
-from clawtrio.storage.local.offline import read_only_journal, read_only_rows
+from clawtrio.storage.local.offline import read_only_journal
 
 RECENT_SESSIONS: Final = 5
 NOT_RUNNING: Final = 3  # As `systemctl status`.
@@ -25,10 +25,12 @@ NOT_RUNNING: Final = 3  # As `systemctl status`.
 @with_config
 def command(config: Config, check: bool, as_json: bool) -> int:
     """Show the gateway, the model and the latest sessions."""
-    page, model = read_only_rows(config, limit=RECENT_SESSIONS), default_model(config, config.default_agent)
-    with read_only_journal(config) as journal:
-        [pending] = journal.execute("SELECT count(*) FROM inbox").fetchone()
+    page, model = latest_rows(config, RECENT_SESSIONS), default_model(config, config.default_agent)
     gateway, recent = _gateway(config), row_views(config, page.rows)
+    pending = gateway.pop("pendingTurns", None)
+    if pending is None and not config.own.database.url:
+        with read_only_journal(config) as journal:
+            [pending] = journal.execute("SELECT count(*) FROM inbox").fetchone()
     if as_json:
         print_json(
             {
@@ -66,7 +68,7 @@ def _gateway(config: Config) -> dict[str, Any]:
         live = ask(config, "status")
     except ClawtrioError as error:
         return {**about, "reachable": False, "error": str(error)}
-    return {**about, "reachable": True, "uptimeMs": live["uptimeMs"], "lanes": live["lanes"]}
+    return {**about, "reachable": True, **{name: live[name] for name in ("uptimeMs", "lanes", "pendingTurns")}}
 
 
 def _in_words(gateway: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Sessions as they are on disk, for commands that only read."""
+"""Sessions, for commands that only read. Those in files need no gateway."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from typing import Any, Final
 from clawtrio import keys
 from clawtrio.cli.options import session_key
 from clawtrio.cli.output import ago, print_table
+from clawtrio.cli.reach import ask
 from clawtrio.config.resolved import Config
 from clawtrio.errors import InvalidRequest, ModelError
 from clawtrio.providers.api import Model
 from clawtrio.providers.directory import Directory
-from clawtrio.storage.local.offline import read_only_row, read_only_rows
+from clawtrio.storage.local.offline import read_only_row, read_only_rows, refuse_database
 from clawtrio.storage.local.paths import transcript_name
-from clawtrio.storage.rows import SessionRow
+from clawtrio.storage.rows import RowPage, SessionRow, read_row
 
 _LISTED_FIELDS: Final = (
     *("sessionId", "sessionStartedAt", "lastInteractionAt", "label", "status", "systemSent", "abortedLastRun"),
@@ -28,9 +29,27 @@ _LISTED_FIELDS: Final = (
 _TRANSCRIPT_NAME: Final = re.compile(r"(?:\d{4}-[\dTZ-]+_)?(.+?)(?:-topic-.*)?\.jsonl.*")
 
 
+def latest_rows(
+    config: Config,
+    limit: int | None,
+    agent_id: str | None = None,
+    search: str | None = None,
+    minutes: int | None = None,
+) -> RowPage:
+    if config.own.database.url:
+        params = {"limit": limit or 2**53, "agentId": agent_id, "search": search, "activeMinutes": minutes}
+        page = ask(config, "sessions.list", params)
+        return RowPage([read_row(view["key"], view) for view in page["sessions"]], page["totalCount"])
+    since = int((time.time() - minutes * 60) * 1000) if minutes else None
+    return read_only_rows(config, agent_id=agent_id, search=search, updated_since=since, limit=limit)
+
+
 def existing_row(config: Config, written: str) -> SessionRow:
     key = session_key(config, written)
-    if row := read_only_row(config, key):
+    if config.own.database.url:
+        if view := ask(config, "sessions.describe", {"key": key})["session"]:
+            return read_row(key, view)
+    elif row := read_only_row(config, key):
         return row
     raise InvalidRequest(f"There is no session {key}. `clawtrio sessions` lists them.")
 
@@ -49,6 +68,7 @@ def row_views(config: Config, rows: Iterable[SessionRow]) -> list[dict[str, Any]
     def view(row: SessionRow) -> dict[str, Any]:
         agent = config.agent(keys.agent_of(row.key, config.default_agent))
         model, is_direct = models[agent.id], keys.chat_type(row.key) == "direct"
+        file = f"{agent.sessions_dir}/{transcript_name(agent.sessions_dir, row.stored)}"
         is_cron = keys.name_of(row.key).startswith("cron:")
         return {
             "key": row.key,
@@ -60,7 +80,7 @@ def row_views(config: Config, rows: Iterable[SessionRow]) -> list[dict[str, Any]
             **{name: row.stored[name] for name in _LISTED_FIELDS if name in row.stored},
             "totalTokens": row.total_tokens if "totalTokens" in row.stored else None,
             "contextTokens": row.context_tokens or (model and model.context_window),
-            "sessionFile": f"{agent.sessions_dir}/{transcript_name(agent.sessions_dir, row.stored)}",
+            "sessionFile": None if config.own.database.url else file,
             "agentId": agent.id,
             "kind": row.key if ":" not in row.key else "cron" if is_cron else "direct" if is_direct else "group",
         }
@@ -80,6 +100,7 @@ def print_sessions(views: Iterable[dict[str, Any]]) -> None:
 
 def session_folders(config: Config) -> list[Path]:
     """Those that exist, each once, and none that lies inside another."""
+    refuse_database(config)
     folders = dict.fromkeys(agent.sessions_dir.resolve() for agent in config.agents_by_id.values())
     return [folder for folder in folders if folder.is_dir() and folders.keys().isdisjoint(folder.parents)]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from clawtrio import keys
 from clawtrio.config.resolved import Config
-from clawtrio.errors import StorageError
+from clawtrio.errors import InvalidRequest, StorageError
 from clawtrio.storage.local import disk, edits, guard, schema
 from clawtrio.storage.local.listing import RowQuery, read_page
 from clawtrio.storage.local.paths import StorePlace, locate, signature_of, store_places
@@ -47,9 +47,16 @@ def transcript_path(config: Config, row: SessionRow) -> Path | None:
     return path if path and path.exists() else None
 
 
+def refuse_database(config: Config) -> None:
+    """Whatever files there are would be from before the database."""
+    if config.own.database.url:
+        raise InvalidRequest("This reads the state directory's files, but the sessions are kept in PostgreSQL.")
+
+
 @contextmanager
 def _rows_of(config: Config) -> Iterator[tuple[sqlite3.Connection, list[StorePlace]]]:
     """The journal if it knows every `sessions.json` as it is now, and else one in memory that is made from them."""
+    refuse_database(config)
     guard.refuse_newer_layout(config)
     places = store_places(config)
     try:
@@ -98,6 +105,7 @@ def _from_files(places: list[StorePlace]) -> sqlite3.Connection:
 @contextmanager
 def read_only_journal(config: Config) -> Iterator[sqlite3.Connection]:
     """For the readers in `turns` and `records`. An empty one stands in where there is none."""
+    refuse_database(config)
     path = config.own_dir / schema.JOURNAL_NAME
     try:
         with closing(_connect_read_only(path) if path.exists() else _from_files([])) as db:

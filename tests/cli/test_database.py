@@ -1,0 +1,13 @@
+from tests.support.commands import run_process
+from tests.support.postgres import database_url, postgres  # noqa: F401
+
+
+async def test_sessions_in_postgresql_are_read_from_there(async_cli, state, model, database_url):  # noqa: F811
+    (state / ".env").write_text(f"CLAWTRIO_DATABASE_URL='{database_url}'")
+    model.script = lambda call: call.say("Hello")
+    answered = (await run_process(state, "agent", "-m", "Hi", "--json")).json
+    assert (await async_cli("sessions", "fork", "main", "copy")).code == 0
+    assert (await async_cli("status", "--json")).json["sessions"]["count"] == 2
+    assert "Hello" in (await async_cli("sessions", "show", "copy")).out
+    assert answered["runId"] in (await async_cli("queue")).out
+    assert not list(state.rglob("*.jsonl"))
