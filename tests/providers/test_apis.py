@@ -199,3 +199,27 @@ async def test_a_conversation_can_change_its_api_at_any_step(server, tmp_path, s
             history.append(UserMessage("More"))
     assert len(server.calls) == 25
     assert any(isinstance(block, Thinking) for message in history[1:] for block in message.content)
+
+
+@pytest.mark.parametrize(
+    ("status", "words", "most", "sent"),
+    [
+        (400, "At least one of the image dimensions exceed max allowed size for many-image requests", 2, [3, 2]),
+        (400, "Request payload size exceeds the limit: 20971520 bytes.", 1, [3, 2, 1]),
+        (500, "image input is not supported", 0, [3, 2, 1, 0]),
+    ],
+)
+async def test_refused_images_are_left_out_the_oldest_first(server, ask, status, words, most, sent):
+    question = UserMessage((Text("Where is this?"), png()))
+    server.script = lambda call: call.say("In Oslo.")
+    reply = await ask(question)
+    server.script = lambda call: call.use("get_weather")
+    use = await ask(question, reply, question, tools=[WEATHER])
+
+    def images(call):
+        return sum(turn.images for turn in call.turns)
+
+    server.script = lambda call: call.fail(status, words) if images(call) > most else call.say("Done.")
+    await ask(question, reply, question, use, result_of(use.tool_calls[0], png()), tools=[WEATHER])
+    assert list(map(images, server.calls[2:])) == sent
+    assert "An image is left out" in server.calls[-1].text

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import binascii
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Final
 
-from clawtrio.messages import Image, Text
+from msgspec.structs import replace
+
+from clawtrio.messages import AssistantMessage, Image, ModelMessage, Text
 
 MAX_BASE64_CHARS: Final = 20_000_000
 MAX_ANTHROPIC_BASE64_CHARS: Final = 5 * 2**20
 MAX_ANTHROPIC_SIDE: Final = 8000
 # The first bytes of each format, in base64. APIs refuse an image whose stated type is not its real one.
 _FORMATS: Final = {"iVBO": "image/png", "/9j/": "image/jpeg", "R0lG": "image/gif", "UklG": "image/webp"}
+_REFUSED: Final = Text("[An image is left out here: the model's provider refused the request that held it.]")
 
 
 def fit_image(image: Image, api: str, sees_images: bool) -> Image | Text:
@@ -37,3 +42,26 @@ def _longer_png_side(data: str) -> int:
     except ValueError:
         return 0
     return max(int.from_bytes(header[16:20]), int.from_bytes(header[20:24]))
+
+
+def _has_image(message: ModelMessage) -> bool:
+    return not isinstance(message.content, str) and any(type(block) is Image for block in message.content)
+
+
+def with_fewer_images(messages: Sequence[ModelMessage]) -> list[ModelMessage] | None:
+    """For a request that was refused for an image. None if it has none.
+
+    Errors do not say reliably which one it was, so first those of earlier turns go, then those from before the model
+    last spoke, and then all.
+    """
+    pictured = [at for at, message in enumerate(messages) if _has_image(message)]
+    if not pictured:
+        return None
+    replies = [(at, message) for at, message in enumerate(messages) if isinstance(message, AssistantMessage)]
+    turn_start = max((at for at, reply in replies if not reply.tool_calls), default=0)
+    end = next(at for at in (turn_start, replies[-1][0] if replies else 0, len(messages)) if at > pictured[0])
+    fewer = list(messages)
+    for at in takewhile(lambda at: at < end, pictured):
+        content = tuple(_REFUSED if type(block) is Image else block for block in fewer[at].content)
+        fewer[at] = replace(fewer[at], content=content)
+    return fewer

@@ -129,6 +129,13 @@ def refuses_thinking(error: ModelError) -> bool:
     return error.fault in ("bad_request", "not_found") and bool(re.search(pattern, str(error), re.IGNORECASE))
 
 
+def refuses_images(error: ModelError) -> bool:
+    """Whether the request might pass with fewer images. Local servers report a bad one as a fault of their own."""
+    pattern = r"image|inline_?data|multimodal|payload size"
+    is_vague = error.fault in ("bad_request", "not_found", "overloaded", "unknown")
+    return is_vague and bool(re.search(pattern, str(error), re.IGNORECASE))
+
+
 def check_answer(answer: AssistantMessage, window: int) -> None:
     """Raise if an answer that came without an error is a failure all the same."""
     usage = answer.usage

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from clawtrio.clock import Clock
 from clawtrio.config.resolved import Agent, Config
 from clawtrio.config.secrets import MIN_SECRET_CHARS
+from clawtrio.context.images import with_fewer_images
 from clawtrio.context.mend import mend
 from clawtrio.errors import ModelError
 from clawtrio.http import HttpClient, is_loopback
@@ -26,7 +27,7 @@ from clawtrio.providers.catalog import PROVIDERS
 from clawtrio.providers.credentials import Key, Keyring
 from clawtrio.providers.directory import Directory
 from clawtrio.providers.failover import KEY_FAULTS, LONGEST_WAIT_S, Health, Route, retry_delay_s
-from clawtrio.providers.faults import check_answer, refuses_thinking
+from clawtrio.providers.faults import check_answer, refuses_images, refuses_thinking
 from clawtrio.providers.remote import Access, Api, Remote
 
 API_MODULES: Final = {
@@ -159,6 +160,9 @@ class Models:
             _log.warning("%s failed (%s): %s", route.model.ref, error.fault, error)
             if keep_thinking and refuses_thinking(error):
                 keep_thinking = False
+                continue
+            if refuses_images(error) and (fewer := with_fewer_images(request.messages)):
+                request = replace(request, messages=fewer)
                 continue
             failures += 1
             delay = retry_delay_s(error, failures, has_other_key=has_other_key, has_fallback=bool(others))
