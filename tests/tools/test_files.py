@@ -174,3 +174,31 @@ async def test_a_flush_can_only_append_to_notes(tmp_path):
                 nursery.start_soon(lambda fact=fact: run.ok("write", content=f"A\n{fact}"))
         first, *rest = note.read_text().splitlines()
         assert (first, sorted(rest), soul.read_text()) == ("A", sorted(facts), "kind")
+
+
+async def test_the_gateways_files_are_closed_wherever_the_config_puts_them(tmp_path):
+    (state := tmp_path / "state").mkdir()
+    (state / "openclaw.json").write_text('{"$include": "../parts/tools.json5"}')
+    (tmp_path / "parts").mkdir()
+    for name in ("parts/tools.json5", "vault"):
+        (tmp_path / name).write_text("{}")
+    config = {
+        "agents": {"defaults": {"workspace": str(tmp_path)}},
+        "session": {"store": "~/../talk/sessions.json"},
+        "secrets": {"providers": {"default": {"path": "../vault", "mode": "singleValue"}}},
+        "gateway": {"auth": {"token": {"source": "file", "id": "value"}}, "tls": {"keyPath": "../key.pem"}},
+    }
+    async with open_bench(state, config, OPENCLAW_INCLUDE_ROOTS=str(tmp_path / "parts")) as bench:
+        for path in ("parts/tools.json5", "vault", "key.pem", "talk/a.jsonl", "state/state/a.sqlite", "STATE/new"):
+            assert "gateway" in await bench.run().fails("write", path=path, content="{}")
+        await bench.run().ok("write", path="parts/notes.md", content="fine")
+
+
+async def test_a_secret_in_a_file_is_not_shown_and_outlasts_an_edit(tmp_path):
+    async with open_bench(tmp_path, OPENAI_API_KEY="sk-0123456789") as bench:
+        file, run = bench.file("memory/setup.md", "key: sk-0123456789\nport: 1\n"), bench.run()
+        shown = await run.ok("read", path="memory/setup.md")
+        assert "sk-0123" not in shown + await run.ok("memory_search", query="port")
+        await run.fails("write", path="memory/setup.md", content=shown)
+        await run.ok("edit", path="memory/setup.md", edits=[{"oldText": "port: 1", "newText": "port: 2"}])
+        assert file.read_text() == "key: sk-0123456789\nport: 2\n"

@@ -28,8 +28,8 @@ from clawtrio.tools.function import tool as make_tool
 from clawtrio.tools.memory.tools import MemoryTools
 from clawtrio.tools.processes import Processes
 from clawtrio.tools.rights import may_use
-from clawtrio.tools.supervision import supervised
 from clawtrio.tools.secrets import masked
+from clawtrio.tools.supervision import supervised
 
 if TYPE_CHECKING:
     from clawtrio.tools.mcp.tools import McpTools
@@ -52,17 +52,23 @@ async def open_toolbox(config: Config, storage: Storage, clock: Clock) -> AsyncI
 
             mcp = McpTools(config, storage.records, processes)
             await mcp.start(nursery)
-        yield Toolbox(config, clock, nursery, processes, mcp)
+        yield Toolbox(config, storage, clock, nursery, processes, mcp)
 
 
 class Toolbox:
     def __init__(
-        self, config: Config, clock: Clock, nursery: trio.Nursery, processes: Processes, mcp: McpTools | None
+        self,
+        config: Config,
+        storage: Storage,
+        clock: Clock,
+        nursery: trio.Nursery,
+        processes: Processes,
+        mcp: McpTools | None,
     ) -> None:
         self._config, self._clock, self._nursery, self._processes = config, clock, nursery, processes
         self._mcp = mcp
         self._files = FileTools(config)
-        commands, memory = CommandTools(config, processes), MemoryTools(config)
+        commands, memory = CommandTools(config, processes), MemoryTools(config, storage)
         built_in = (self._files.reader, *self._files.writers, *commands.tools, *memory.tools)
         self._tools = {each.name: each for each in built_in}
         self._added: set[str] = set()
@@ -114,7 +120,7 @@ class Toolbox:
             tool = _called_tool(offered, call)
             run = self._run_detached if tool.name in self._added else _run
             content, failed = await run(tool, _mended(call.arguments), context), False
-            content = tuple(Text(well_formed(each.text)) if isinstance(each, Text) else each for each in content)
+            content = tuple(Text(self._clean(each.text)) if isinstance(each, Text) else each for each in content)
         except Exception as error:
             content, failed = (Text(self._explain(call.name, error)),), True
         content = tuple(each for each in content if not isinstance(each, Text) or each.text.strip())
@@ -169,11 +175,14 @@ class Toolbox:
         if len(self._abandoned) > _MAX_UNREPORTED_RUNS:
             del self._abandoned[next(iter(self._abandoned))]
 
+    def _clean(self, text: str) -> str:
+        return masked(self._config, well_formed(text))
+
     def _explain(self, name: str, error: Exception) -> str:
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         text = str(error) if isinstance(error, ClawtrioError) else f"{type(error).__name__}: {error}"
-        text = masked(self._config, well_formed(text))
+        text = self._clean(text)
         if not isinstance(error, ClawtrioError):
             log.warning("The tool %s failed with %s", name, text)
         return text if text.strip() else "The tool failed."

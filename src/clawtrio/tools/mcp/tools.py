@@ -21,7 +21,7 @@ from clawtrio.tools.mcp.server import Server
 from clawtrio.tools.mcp.shapes import Listed, content_of, parameters_of, tool_name
 from clawtrio.tools.processes import Processes
 from clawtrio.tools.rights import may_use
-from clawtrio.tools.secrets import masked, refuse_mask
+from clawtrio.tools.secrets import refuse_mask
 
 _KIND: Final = "mcp-tools"
 _FIRST_START_S: Final = 3
@@ -93,7 +93,7 @@ class McpTools:
             content = content_of(result)
             if result.is_error:
                 raise ToolError("\n".join(each.text for each in content if isinstance(each, Text)))
-            return tuple(Text(masked(self._config, each.text)) if isinstance(each, Text) else each for each in content)
+            return content
 
         return Tool(
             name=name,
