@@ -5,6 +5,7 @@ import trio
 
 from clawtrio import events
 from clawtrio.context.estimate import estimate
+from clawtrio.envelope import TurnOptions
 from clawtrio.errors import ModelError, Unavailable
 from clawtrio.messages import text_of
 from clawtrio.testing import call as tool_call
@@ -360,3 +361,9 @@ async def test_what_compaction_removed_can_still_be_searched(world):
     assert "the-oldest-question" not in call.text
     call.answer(tool_call("memory_search", query="oldest question"))
     assert "the-oldest-question" in (await world.next_call()).news
+
+
+async def test_no_flush_in_a_chat_that_guests_write_in(world):
+    await long_session(world, compaction(flush=True))
+    await world.turn("more", tokens=81_000, options=TurnOptions(supervised=True))
+    assert await settle_housekeeping(world) == ["summary"]

@@ -4,7 +4,9 @@ import random
 
 import pytest
 import trio
+from msgspec.structs import replace
 
+from clawtrio.envelope import TurnOptions
 from clawtrio.messages import Image
 from clawtrio.tools.editing import note_addition
 from tests.tools.harness import GUEST, open_bench
@@ -202,3 +204,15 @@ async def test_a_secret_in_a_file_is_not_shown_and_outlasts_an_edit(tmp_path):
         await run.fails("write", path="memory/setup.md", content=shown)
         await run.ok("edit", path="memory/setup.md", edits=[{"oldText": "port: 1", "newText": "port: 2"}])
         assert file.read_text() == "key: sk-0123456789\nport: 2\n"
+
+
+@pytest.mark.parametrize("answer", [True, False])
+async def test_in_a_chat_with_guests_the_owner_confirms_reading_what_is_private(tmp_path, answer):
+    async with open_bench(tmp_path) as bench:
+        bench.file("MEMORY.md", "private")
+        bench.file("public/menu.md", "soup")
+        run = bench.run(answer=answer)
+        run.message = replace(run.message, options=TurnOptions(supervised=True))
+        assert (await run.ok("read", path="public/menu.md"), run.asked) == ("soup", [])
+        assert (await run.call("read", path="MEMORY.md")).is_error is not answer
+        assert ["MEMORY.md" in action for action in run.asked] == [True]

@@ -16,6 +16,7 @@ from clawtrio.tools.function import builtin_tool
 from clawtrio.tools.reading import MAX_LINES, show
 from clawtrio.tools.rights import granted_to_guests
 from clawtrio.tools.secrets import refuse_mask
+from clawtrio.tools.supervision import confirm
 from clawtrio.tools.workspace import explaining, locate, open_regular, real_path, replace_file
 
 _MAX_EDITED_BYTES: Final = 8_000_000
@@ -37,16 +38,23 @@ class FileTools:
         limit: int = 0,
     ) -> Content:
         """Read a text file or an image in the workspace, or list a folder. Long files come in pages."""
-        trusted = context.message.sender.owner or granted_to_guests(self._config, self.reader)
+        owner, is_shared = context.message.sender.owner, context.message.options.supervised
+        is_free = (owner and not is_shared) or granted_to_guests(self._config, self.reader)
 
-        def look() -> Content:
-            target = locate(context.workspace, path, self._config.state_dir)
-            if not trusted and not _open_to_guests(target.relative_to(real_path(context.workspace))):
-                raise ToolError("Only the owner's turns may read that. This one may read public/ and skills/.")
-            return show(target, offset, limit if limit > 0 else MAX_LINES)
+        def look(is_allowed: bool) -> Content | None:
+            target = locate(context.workspace, path, self._config)
+            if is_allowed or _open_to_guests(target.relative_to(real_path(context.workspace))):
+                return show(target, offset, limit if limit > 0 else MAX_LINES)
+            return None
 
         with explaining(path):
-            return await trio.to_thread.run_sync(look, abandon_on_cancel=True)
+            content = await trio.to_thread.run_sync(look, is_free, abandon_on_cancel=True)
+            if content is None and owner:
+                await confirm(self._config, context, "read", {"path": path})
+                content = await trio.to_thread.run_sync(look, True, abandon_on_cancel=True)
+        if content is None:
+            raise ToolError("Only the owner's turns may read that. This one may read public/ and skills/.")
+        return content
 
     async def write(self, context: ToolContext, path: str, content: str) -> str:
         """Create or replace a file in the workspace, with any folders it needs."""
@@ -86,7 +94,7 @@ class FileTools:
     async def _change(self, workspace: Path, path: str, change: Callable[[Path], None]) -> None:
         async with self._changing:
             with explaining(path):
-                await trio.to_thread.run_sync(lambda: change(locate(workspace, path, self._config.state_dir)))
+                await trio.to_thread.run_sync(lambda: change(locate(workspace, path, self._config)))
 
 
 def _open_to_guests(path: Path) -> bool:

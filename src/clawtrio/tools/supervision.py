@@ -22,15 +22,20 @@ def supervised(config: Config, tool: Tool) -> Tool:
         return tool
 
     async def run(arguments: dict[str, Any], context: ToolContext) -> Content:
-        call = config.redact(f"{tool.name} {msgspec.json.encode(arguments).decode()}")
-        if len(call) > MAX_SHOWN_CHARS:
-            raise ToolError("In this chat the owner must approve the call, and it is too long to be shown.")
-        # As code, so that no part of it is taken for markup and hidden.
-        if not await context.approve(f"```\n{call}\n```"):
-            raise ToolError("The owner did not approve this call.")
+        await confirm(config, context, tool.name, arguments)
         return await tool.run(arguments, cast(ToolContext, _Approved(context)))
 
     return msgspec.structs.replace(tool, run=run)
+
+
+async def confirm(config: Config, context: ToolContext, name: str, arguments: dict[str, Any]) -> None:
+    """Raises `ToolError` unless the owner approves the call."""
+    call = config.redact(f"{name} {msgspec.json.encode(arguments).decode()}")
+    if len(call) > MAX_SHOWN_CHARS:
+        raise ToolError("In this chat the owner must approve the call, and it is too long to be shown.")
+    # As code, so that no part of it is taken for markup and hidden.
+    if not await context.approve(f"```\n{call}\n```"):
+        raise ToolError("The owner did not approve this call.")
 
 
 class _Approved:
