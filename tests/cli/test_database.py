@@ -1,8 +1,7 @@
 from tests.support.commands import run_process
-from tests.support.postgres import database_url, postgres  # noqa: F401
 
 
-async def test_sessions_in_postgresql_are_read_from_there(async_cli, state, model, database_url):  # noqa: F811
+async def test_sessions_in_postgresql_are_read_from_there(async_cli, state, model, database_url):
     (state / ".env").write_text(f"CLAWTRIO_DATABASE_URL='{database_url}'")
     model.script = lambda call: call.say("Hello")
     answered = (await run_process(state, "agent", "-m", "Hi", "--json")).json
