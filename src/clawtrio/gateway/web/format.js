@@ -10,6 +10,7 @@ export const count = (number) => COMPACT.format(number);
 export const dollars = (amount) => (amount > 0 && amount < 0.01 ? FRACTIONS : CENTS).format(amount);
 export const plural = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 export const moment = (time) => (time && !Number.isNaN(+new Date(time)) ? MOMENT.format(new Date(time)) : "");
+export const timeOfDay = (time) => new Date(time).toLocaleTimeString(undefined, { timeStyle: "short" });
 
 export function duration(ms) {
   const [unit, size] = UNITS.find(([, size]) => ms >= size) ?? UNITS.at(-1);

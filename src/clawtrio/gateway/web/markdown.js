@@ -13,7 +13,7 @@ const ENTITIES = { amp: "&", lt: "<", gt: ">", quot: '"', apos: "'", nbsp: "\u00
 class BoundedLexer extends Lexer {
   /** Finding emphasis takes quadratic time at worst, so an enormous paragraph stays plain. */
   inlineTokens(text, tokens = []) {
-    if (text.length <= MAX_INLINE_CHARS || text.includes("](data:image/")) return super.inlineTokens(text, tokens);
+    if (text.replace(/;base64,[a-z\d+/=]+/gi, "").length <= MAX_INLINE_CHARS) return super.inlineTokens(text, tokens);
     tokens.push({ type: "plain", raw: text });
     return tokens;
   }

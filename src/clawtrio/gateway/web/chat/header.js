@@ -88,7 +88,8 @@ const modelOf = (info) => `${info.modelProvider}/${info.model}`;
 
 function gauge({ totalTokens = 0, totalTokensFresh, contextTokens }) {
   const share = Math.min(totalTokens / contextTokens, 1);
-  const text = `${totalTokensFresh === false && totalTokens ? "~" : ""}${count(totalTokens)} of ${count(contextTokens)}`;
+  const used = totalTokens ? `${totalTokensFresh === false ? "~" : ""}${count(totalTokens)}` : "–";
+  const text = `${used} of ${count(contextTokens)}`;
   const attributes = {
     role: "meter",
     title: `Context: ${text} tokens`,

@@ -56,8 +56,10 @@ class ToolCard {
     this.element = fold(".tool", summary, body);
   }
 
-  start() {
-    this.#mark("running", h("span.spinner"));
+  /** A call without a result runs only while its session does. */
+  setRunning(isRunning) {
+    const state = isRunning ? "running" : "unanswered";
+    if (this.isOpen && this.element.dataset.state !== state) this.#mark(state, isRunning ? h("span.spinner") : "–");
   }
 
   progress(text) {

@@ -1,6 +1,6 @@
 // The scrolling conversation: older pages, the latest messages, and below them whatever is still in progress.
 //
-// An older page that is far from the viewport keeps only its height and its cursor, and is fetched again when it
+// An older page that is far from the viewport keeps only some room and its cursor, and is fetched again when it
 // comes near. So the cost of the page does not depend on how far back the user has gone.
 
 import { h } from "../dom.js";
@@ -117,8 +117,11 @@ export class Timeline {
       if (!target.firstChild) this.#refill(target);
     } else {
       this.#nearPages.delete(target);
-      target.style.height = `${target.getBoundingClientRect().height}px`;
-      target.replaceChildren();
+      this.#resize(target, () => {
+        // Not its own height, since browsers cannot scroll further than some millions of pixels.
+        target.style.height = `${Math.min(target.offsetHeight, NEAR_PX / 2)}px`;
+        target.replaceChildren();
+      });
     }
   }
 
@@ -145,15 +148,18 @@ export class Timeline {
     try {
       const { messages } = await this.#fetchPage(this.#cursors.get(page));
       if (!this.#nearPages.has(page)) return;
-      const fill = () => {
+      this.#resize(page, () => {
         page.replaceChildren(drawn(messages));
         page.style.height = "";
-      };
-      if (page.getBoundingClientRect().top < this.#scroller.getBoundingClientRect().top) this.#keepingPlace(fill);
-      else fill();
+      });
     } catch (error) {
       page.replaceChildren(failure("These messages did not load", error, () => this.#refill(page)));
     }
+  }
+
+  #resize(page, change) {
+    if (page.getBoundingClientRect().top < this.#scroller.getBoundingClientRect().top) this.#keepingPlace(change);
+    else change();
   }
 
   /** For a change above the viewport. Not every browser anchors the scroll position by itself. */

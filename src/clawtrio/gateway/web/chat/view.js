@@ -17,7 +17,7 @@ import { note, textOf, userBubble } from "./messages.js";
 import { Timeline } from "./timeline.js";
 import { outgoing, queue, whyUnanswered } from "./waiting.js";
 
-const PAGE_MESSAGES = 40;
+const PAGE_MESSAGES = 20;
 const CATCH_UP_MESSAGES = 12;
 const MAX_LATEST_MESSAGES = 600;
 const MAX_MESSAGE_CHARS = 1_000_000;
@@ -219,7 +219,7 @@ export class ChatView {
     morph(this.#requests, approvals, queue(queued, this.#steered, cancel));
     morph(this.#status, this.#statusLine(unsent.length + queued.length));
     this.#composer.setRunning(Boolean(running));
-    for (const card of this.#timeline.cards.values()) if (running && card.isOpen) card.start();
+    for (const card of this.#timeline.cards.values()) card.setRunning(Boolean(running));
   }
 
   #statusLine(waiting) {
