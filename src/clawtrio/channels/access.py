@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Final, Literal, TypeVar
 
 from clawtrio.channels.api import Incoming
-from clawtrio.config.channels import AccountSettings, DirectRules, DmPolicy, Room, RoomRules, overlay
+from clawtrio.config.channels import AccountSettings, DmPolicy, Room, RoomRules, overlay
 from clawtrio.config.settings import Commands
 
 Verdict = Literal["admit", "pair", "ignore"]
@@ -28,9 +28,9 @@ class Gate:
         self, channel: str, settings: AccountSettings, commands: Commands, normal_id: Callable[[str], str] = str
     ) -> None:
         self._channel, self._settings, self._normal_id = channel, settings, normal_id
-        direct = settings.dm or DirectRules()
-        self._allowed = self._ids(settings.allow_from if settings.allow_from is not None else direct.allow_from or ())
-        self.dm_policy: DmPolicy = (settings.dm_policy or direct.policy or "pairing") if direct.enabled else "disabled"
+        self._allowed = self._ids(settings.allow_from or ())
+        is_off = settings.dm and settings.dm.enabled is False
+        self.dm_policy: DmPolicy = "disabled" if is_off else settings.dm_policy or "pairing"
         if settings.allowlist_only and self.dm_policy != "disabled":
             self.dm_policy, self._allowed = "allowlist", self._allowed - {ANYONE}
         # This list is for all services, so a bare id is taken as written: one's user id is not another's phone number.
@@ -103,9 +103,10 @@ class Gate:
     def _room(self, message: Incoming) -> RoomRules | None:
         """None if the room is not listed."""
         in_server = bool(self._settings.guilds)
-        room: Room | None = _inherited(self._rooms, (message.space or "") if in_server else message.chat)
+        room_id, title = (message.space or "", None) if in_server else (message.chat, message.title)
+        room: Room | None = _inherited(self._rooms, room_id, title)
         if room and room.channels:
-            inner = _inherited(room.channels, message.chat)
+            inner = _inherited(room.channels, message.chat, message.title)
             return inner and overlay(room, inner)
         return room and overlay(room, _inherited(room.topics or {}, message.thread) if message.thread else None)
 
@@ -124,9 +125,11 @@ def _entry(lists: Mapping[str, tuple[str, ...]], channel: str) -> tuple[str, ...
     return by_name.get(channel, by_name.get(ANYONE))
 
 
-def _inherited(rooms: Mapping[str, R], room_id: str) -> R | None:
-    """A room's rules over those of `"*"`."""
+def _inherited(rooms: Mapping[str, R], room_id: str, title: str | None = None) -> R | None:
+    """A room's rules over those of `"*"`. Anyone can choose a title, so rules under one only keep `"*"` away."""
     exact = rooms.get(room_id)
     if exact is None and room_id.isalnum():  # Other ids, Signal's and Matrix's, are case-sensitive.
         exact = rooms.get(room_id.lower())
+    if exact is None and title and any(key.lstrip("#").lower() == title.lower() for key in rooms):
+        return None
     return overlay(rooms[ANYONE], exact) if ANYONE in rooms else exact

@@ -140,6 +140,9 @@ class Channel(ABC):
     async def typing(self, route: Route) -> None:  # noqa: B027 (not every service has it)
         """Show that an answer is on its way, for `typing_lasts_s`."""
 
+    async def stop_typing(self, route: Route) -> None:  # noqa: B027
+        """For a service on which a message does not end it."""
+
     async def fetch(self, file: File, max_bytes: int) -> bytes:
         raise DeliveryError("this channel cannot fetch files")
 

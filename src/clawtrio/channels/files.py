@@ -49,5 +49,5 @@ def _save(config: Config, agent: Agent, name: str, data: bytes) -> str:
     path = f"{FOLDER}/{hashlib.sha256(data).hexdigest()[:16]}-{name}"
     with explaining(path):
         agent.workspace.mkdir(mode=0o700, parents=True, exist_ok=True)
-        replace_file(locate(agent.workspace, path, config.state_dir), data)
+        replace_file(locate(agent.workspace, path, config), data)
     return path

@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 from msgspec import structs
@@ -27,6 +27,8 @@ from clawtrio.errors import ConfigError, InvalidRequest
 from clawtrio.nursery import open_plain_nursery
 
 log = logging.getLogger("clawtrio.channels")
+
+A = TypeVar("A", bound=AccountSettings)
 
 
 class Channels:
@@ -143,12 +145,13 @@ def _checked(name: str, given: Mapping[str, Any]) -> ServiceSettings:
 
 def _accounts_of(config: Config, service: ServiceSettings) -> Iterator[tuple[str, AccountSettings]]:
     """The default account first. A service's own token is the account `default`, and no other inherits it."""
+    service = _without_dm_section(service)
     fields = {name: getattr(service, name) for name in AccountSettings.__struct_fields__}
     shared = overlay(overlay(AccountSettings(), config.channels.defaults), AccountSettings(**fields))
     identity = dict.fromkeys(("bot_token", "token_file", "token", "account", "phone_number_id"))
     if not service.app_secret:  # On WhatsApp, several numbers share one token.
         identity["access_token"] = None
-    named = {keys.agent_id(name): settings for name, settings in (service.accounts or {}).items()}
+    named = {keys.agent_id(name): _without_dm_section(each) for name, each in (service.accounts or {}).items()}
     if not named or any(fields[name] for name in identity):
         named.setdefault(DEFAULT_ACCOUNT, AccountSettings())
     first = keys.agent_id(service.default_account or DEFAULT_ACCOUNT)
@@ -156,3 +159,12 @@ def _accounts_of(config: Config, service: ServiceSettings) -> Iterator[tuple[str
         base = shared if account_id == DEFAULT_ACCOUNT else structs.replace(shared, **identity)
         if (settings := overlay(base, named[account_id])).enabled is not False:
             yield account_id, settings
+
+
+def _without_dm_section(settings: A) -> A:
+    """`dm.policy` and `dm.allowFrom` are other spellings, and an account's must win over its service's in either."""
+    if settings.dm is None:
+        return settings
+    spelled = AccountSettings(dm_policy=settings.dm.policy, allow_from=settings.dm.allow_from)
+    usual = AccountSettings(dm_policy=settings.dm_policy, allow_from=settings.allow_from)
+    return overlay(settings, overlay(spelled, usual))

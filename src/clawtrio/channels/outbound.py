@@ -12,11 +12,12 @@ import msgspec
 import trio
 
 from clawtrio.channels.account import Account
+from clawtrio.channels.api import Channel
 from clawtrio.channels.reply import RECORD_KIND, Progress, Reply
 from clawtrio.channels.splitting import last_paragraph_end
 from clawtrio.engine.engine import Engine
 from clawtrio.envelope import Inbound, Outgoing, Route
-from clawtrio.errors import ClawtrioError, DeliveryError, StorageError
+from clawtrio.errors import DeliveryError, StorageError
 from clawtrio.events import Accepted, Ended, Event, MessageAdded, Started, TextDelta, TextReset, ToolStarted
 
 log = logging.getLogger("clawtrio.channels")
@@ -33,7 +34,6 @@ class _Draft:
     message: Inbound
     reply: Reply
     text: str = ""
-    has_ended: bool = False
     changed: trio.Event = field(default_factory=trio.Event)
 
 
@@ -122,7 +122,7 @@ class Outbound:
             case ToolStarted() if draft.text and draft.reply.account.streaming == "block":
                 draft.reply.break_after(draft.text)
             case Ended():
-                draft.has_ended = True
+                draft.reply.is_complete = True
                 del self._drafts[event.session_key]
                 if event.outcome.status == "silent":  # It may have begun otherwise, and started over.
                     self._nursery.start_soon(self._show, draft.reply, "", True)
@@ -132,15 +132,15 @@ class Outbound:
 
     async def _stream(self, draft: _Draft) -> None:
         reply, route, delivery = draft.reply, draft.message.route, self._engine.delivery
-        while not draft.has_ended:
+        while not reply.is_complete:
             await draft.changed.wait()
             await trio.sleep(reply.account.channel.edit_every_s)  # A quick answer needs no draft.
             draft.changed = trio.Event()
-            if draft.has_ended or not await self._permits(draft.message.session_key, route):
+            if reply.is_complete or not await self._permits(draft.message.session_key, route):
                 continue
             if delivery.waiting_ids(route):  # A draft does not overtake an earlier reply.
                 draft.changed.set()
-            elif not draft.has_ended and not await self._show(reply, _ready_text(draft), False):
+            elif not await self._show(reply, _ready_text(draft), False):
                 return  # The whole reply still comes through the outbox.
 
     async def _show(self, reply: Reply, text: str, final: bool) -> bool:
@@ -153,26 +153,29 @@ class Outbound:
         return True
 
     async def _type(self, account: Account, route: Route) -> None:
-        turns, channel = self._awaited[route], account.channel
+        turns = self._awaited[route]
         while turns:
-            pause_s = channel.typing_lasts_s - 1
             try:
-                if await self._permits(next(iter(turns.values())), route) and turns:
-                    await channel.typing(route)
+                await self._keep_typing(account.channel, route, turns)
             except Exception as error:
                 log.debug("No typing on %s: %s", account.name, account.explain(error))
-                pause_s = max(pause_s, getattr(error, "retry_after_s", None) or 0)
-                await trio.sleep(pause_s)
-                continue
-            await self._while_awaited(turns, pause_s)
+                await trio.sleep(getattr(error, "retry_after_s", None) or account.channel.typing_lasts_s)
         del self._awaited[route]
 
-    async def _while_awaited(self, turns: dict[str, str], at_most_s: float) -> None:
-        """A reply ends the service's indicator, so it is renewed as soon as a turn has ended."""
-        if turns and (turn := self._engine.turns.handle(next(iter(turns)))):
-            with trio.move_on_after(at_most_s), suppress(ClawtrioError):
-                await turn.outcome()
-        await trio.sleep(TYPING_GAP_S)
+    async def _keep_typing(self, channel: Channel, route: Route, turns: dict[str, str]) -> None:
+        """A reply ends a service's indicator, so it is renewed soon after each turn that leaves others waiting."""
+        has_typed = False
+        while turns:
+            run_id, session_key = next(iter(turns.items()))
+            if await self._permits(session_key, route) and turns:
+                has_typed = True
+                await channel.typing(route)
+            if turn := self._engine.turns.handle(run_id):
+                with trio.move_on_after(channel.typing_lasts_s - 1):
+                    await turn.outcome()
+            await trio.sleep(TYPING_GAP_S if turns else 0)
+        if has_typed:
+            await channel.stop_typing(route)
 
     async def _permits(self, session_key: str, route: Route) -> bool:
         try:

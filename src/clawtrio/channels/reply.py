@@ -37,10 +37,11 @@ class Reply:
     def __init__(self, reply_id: str, progress: Progress, account: Account, records: Records) -> None:
         self.id, self.progress, self.account = reply_id, progress, account
         self.is_stored = bool(progress.sent)
+        self.is_complete = False
+        """From then on a draft that still waits is dropped."""
         self._records = records
         self._lock = trio.Lock()
         self._not_before_s = 0.0
-        self._is_final = False
 
     def break_after(self, text: str) -> None:
         self.progress.breaks = [*self._breaks_in(text), (len(text), _digest(text))]
@@ -50,10 +51,9 @@ class Reply:
 
     async def show(self, text: str, *, final: bool) -> None:
         """Raises `DeliveryError`. What was sent until then is not sent again."""
-        self._is_final |= final
         async with self._lock:
             await trio.sleep_until(self._not_before_s)
-            if self._is_final and not final:
+            if self.is_complete and not final:
                 return
             try:
                 await self._bring_in_line(text, final)

@@ -30,8 +30,12 @@ MAX_LOOKUPS: Final = 2000
 class Answer(NamedTuple):
     status: int
     headers: Mapping[str, str]
-    json: dict[str, Any]
-    """Empty if the body is no JSON object, as a proxy's error page is not."""
+    decoded: Any
+
+    @property
+    def json(self) -> dict[str, Any]:
+        """Empty if the body is no JSON object, as a proxy's error page is not."""
+        return self.decoded if isinstance(self.decoded, dict) else {}
 
     def refusal(self, why: object = None, retry_after_s: object = None, permanent: bool | None = None) -> DeliveryError:
         """A refused token is not permanent: replies wait in the outbox for the owner to replace it."""
@@ -70,7 +74,7 @@ async def call(
     decoded = None
     with suppress(msgspec.DecodeError):
         decoded = decode_json(response.body)
-    return Answer(response.status, response.headers, decoded if isinstance(decoded, dict) else {})
+    return Answer(response.status, response.headers, decoded)
 
 
 async def download(

@@ -48,6 +48,7 @@ def flush_is_due(core: Core, snapshot: Snapshot) -> bool:
     return (
         needs_flush(snapshot.tokens, snapshot.row, agent.compaction, window, transcript_bytes=snapshot.transcript_bytes)
         and snapshot.message.sender.owner  # A guest's words must not be written into the owner's memory.
+        and not snapshot.message.options.supervised
         and not snapshot.message.options.supervised  # They are in the context of a chat that guests write in, too.
         and agent.workspace_access == "rw"
         and agent.tools.permits("memory_search", ("memory",))

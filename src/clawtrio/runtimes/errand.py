@@ -134,6 +134,8 @@ class Errand:
         self.asks_first = verdict != "run"
         if not self.context.message.sender.owner:
             why = "it answers only the owner"
+        elif self.context.message.options.supervised:
+            why = "it cannot answer in a chat that guests write in"
         elif withheld := [name for name in _ITS_OWN_TOOLS if name not in offered]:
             why = f"it cannot run a turn that may not use {', '.join(withheld)}"
         elif verdict == "refuse" or (self.asks_first and not can_ask):

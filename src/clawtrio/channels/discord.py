@@ -1,0 +1,244 @@
+"""Discord, through its gateway and REST API."""
+
+from __future__ import annotations
+
+import random
+import re
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Final
+
+import msgspec
+import trio
+from msgspec import Struct
+
+from clawtrio import __version__
+from clawtrio.channels import web
+from clawtrio.channels.api import Channel, File, Incoming, Link, Part
+from clawtrio.envelope import Route
+from clawtrio.errors import DeliveryError
+from clawtrio.jsontext import decode_json
+from clawtrio.nursery import open_plain_nursery
+
+if TYPE_CHECKING:
+    from trio_websocket import WebSocketConnection
+
+DISPATCH, HEARTBEAT, IDENTIFY, RESUME, RECONNECT, INVALID_SESSION, HEARTBEAT_ACK = 0, 1, 2, 6, 7, 9, 11
+INTENTS: Final = 1 << 0 | 1 << 9 | 1 << 12 | 1 << 15  # Servers, their messages, direct messages, message content.
+MAX_BACKLOG: Final = 1000
+MAX_RESUMES: Final = 5
+MAX_RECENT_CHATS: Final = 50
+MAX_PAGES: Final = 10
+PAGE_MESSAGES: Final = 100
+_SESSION_GONE: Final = (4007, 4009)
+_SETUP_FAULTS: Final = {4004: "Discord refused the token", 4014: "The bot needs the Message Content intent"}
+_THREAD_TYPES: Final = (10, 11, 12)
+_TYPES_WITH_WORDS: Final = (0, 19)
+_NO_PINGS: Final[dict[str, Any]] = {"allowed_mentions": {"parse": []}}
+
+
+class _Session(Struct):
+    id: str
+    url: str
+    seq: int
+    """Of the last event that has been dealt with. Discord replays the later ones."""
+
+
+class _Position(Struct):
+    session: _Session | None = None
+    last_message: int = 0
+    """Ids grow with time, across all chats."""
+    recent_chats: list[str] = []
+
+
+class Discord(Channel):
+    name = "discord"
+    limit = 2000
+    can_edit = True
+    typing_lasts_s = 10
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        token = link.require("token", link.settings.token, "DISCORD_BOT_TOKEN")
+        self._token = token.removeprefix("Bot ")
+        self._root = (link.settings.api_root or "https://discord.com/api/v10").rstrip("/")
+        self._chats = web.Lookups(lambda chat: self._ask(f"channels/{web.segment(chat)}"))
+        self._direct_chats = web.Lookups(lambda user: self._call("POST", "users/@me/channels", {"recipient_id": user}))
+        self._at = _Position()
+        self._resumes = 0
+        self._me = ""
+
+    async def listen(self) -> None:
+        if not self._me:
+            self._at = msgspec.convert(await self.link.recall() or {}, _Position)
+            self._me = (await self._call("GET", "users/@me"))["id"]
+        gateway = (await self._call("GET", "gateway/bot"))["url"]
+        self._resumes += 1  # Counted only while Discord can be reached, so that an outage does not cost the session.
+        if self._resumes > MAX_RESUMES:
+            self._at.session = None
+        try:
+            async with web.open_socket(
+                f"{self._at.session.url if self._at.session else gateway}?v=10&encoding=json"
+            ) as socket:
+                await self._converse(socket)
+        except web.SocketClosed as closed:
+            if closed.code in _SESSION_GONE:
+                self._at.session = None
+            if fault := _SETUP_FAULTS.get(closed.code):
+                raise DeliveryError(fault, retry_after_s=300) from None
+            raise
+
+    async def send(self, route: Route, part: Part, key: str) -> str:
+        message = {"content": part.text, "nonce": key, "enforce_nonce": True, **_NO_PINGS}
+        return str((await self._call("POST", f"{await self._path(route)}/messages", message))["id"])
+
+    async def edit(self, route: Route, message_id: str, part: Part) -> None:
+        await self._call(
+            "PATCH", f"{await self._path(route)}/messages/{message_id}", {"content": part.text, **_NO_PINGS}
+        )
+
+    async def delete(self, route: Route, message_id: str) -> None:
+        await self._call("DELETE", f"{await self._path(route)}/messages/{message_id}")
+
+    async def typing(self, route: Route) -> None:
+        await self._call("POST", f"{await self._path(route)}/typing")
+
+    async def fetch(self, file: File, max_bytes: int) -> bytes:
+        domains = ("cdn.discordapp.com", "media.discordapp.net")
+        return await web.download(self.link.http, file.ref, max_bytes, root=self._root, domains=domains)
+
+    def normal_id(self, written: str) -> str:
+        return written.removeprefix("user:").strip("<@!>")
+
+    async def _converse(self, socket: WebSocketConnection) -> None:
+        """Events are dealt with in a task of their own, so that a slow download does not hold up the heartbeat."""
+        with web.reaching(self._root, web.TIMEOUT_S):
+            interval_s = decode_json(await socket.get_message())["d"]["heartbeat_interval"] / 1000
+        if session := self._at.session:
+            await _say(socket, RESUME, {"token": self._token, "session_id": session.id, "seq": session.seq})
+        else:
+            properties = {"os": sys.platform, "browser": "clawtrio", "device": "clawtrio"}
+            await _say(socket, IDENTIFY, {"token": self._token, "intents": INTENTS, "properties": properties})
+        backlog, events = trio.open_memory_channel[dict[str, Any]](MAX_BACKLOG)
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(self._pump, socket, interval_s, backlog)
+            async for frame in events:
+                if frame["op"] == DISPATCH:
+                    await self._dispatch(frame["t"], frame["d"], frame["s"])
+                    continue
+                if frame["op"] == INVALID_SESSION and not frame["d"]:
+                    self._at.session = None
+                return
+
+    async def _pump(
+        self, socket: WebSocketConnection, interval_s: float, backlog: trio.MemorySendChannel[dict[str, Any]]
+    ) -> None:
+        due_s, is_acknowledged = trio.current_time() + interval_s * random.random(), True
+        seq = self._at.session.seq if self._at.session else None
+        while True:
+            with trio.move_on_at(due_s) as waiting:
+                frame = decode_json(await socket.get_message())
+            if waiting.cancelled_caught:
+                if not is_acknowledged:
+                    raise DeliveryError("Discord has stopped answering heartbeats")
+                due_s, is_acknowledged = trio.current_time() + interval_s, False
+                await _say(socket, HEARTBEAT, seq)
+            elif frame["op"] == HEARTBEAT:
+                await _say(socket, HEARTBEAT, seq)
+            elif frame["op"] == HEARTBEAT_ACK:
+                is_acknowledged = True
+            elif frame["op"] in (DISPATCH, RECONNECT, INVALID_SESSION):
+                seq = frame.get("s") or seq
+                await backlog.send(frame)
+                if frame["op"] != DISPATCH:
+                    return
+
+    async def _dispatch(self, kind: str, data: Any, seq: int) -> None:
+        self._resumes, worth_storing = 0, kind == "READY"
+        if kind == "READY":
+            await self._catch_up()
+            self._at.session = _Session(data["session_id"], data["resume_gateway_url"], seq)
+        if kind in ("READY", "RESUMED"):
+            self.link.connected()
+        if kind in ("CHANNEL_UPDATE", "THREAD_UPDATE"):
+            self._chats.forget(data["id"])
+        elif kind == "MESSAGE_CREATE":
+            worth_storing = await self._take(data)
+            self._at.last_message = max(self._at.last_message, int(data["id"]))
+        if self._at.session:
+            self._at.session.seq = seq or self._at.session.seq
+        if worth_storing:
+            await self.link.remember(self._at)
+
+    async def _take(self, raw: dict[str, Any]) -> bool:
+        with self.link.skipping_malformed():
+            if (message := await self._read(raw)) and await self.link.receive(message):
+                others = [chat for chat in self._at.recent_chats if chat != raw["channel_id"]]
+                self._at.recent_chats = [raw["channel_id"], *others][:MAX_RECENT_CHATS]
+                return True
+        return False
+
+    async def _catch_up(self) -> None:
+        """A new session replays nothing, so the chats that were last talked in are read instead."""
+        for chat_id in self._at.recent_chats:
+            with suppress(LookupError):
+                server, after = (await self._chats.get(chat_id)).get("guild_id"), self._at.last_message
+                for _ in range(MAX_PAGES):
+                    page = await self._ask(f"channels/{chat_id}/messages?after={after}&limit={PAGE_MESSAGES}")
+                    for raw in sorted(page, key=lambda raw: int(raw["id"])):
+                        await self._take({**raw, "guild_id": server})
+                        after = int(raw["id"])
+                    if len(page) < PAGE_MESSAGES:
+                        break
+
+    async def _read(self, message: dict[str, Any]) -> Incoming | None:
+        author, server = message["author"], message.get("guild_id")
+        if author.get("bot") or message.get("webhook_id") or message["type"] not in _TYPES_WITH_WORDS:
+            return None
+        chat = await self._chats.get(message["channel_id"]) if server else {}
+        in_thread, member = chat.get("type") in _THREAD_TYPES, message.get("member", {})
+        return Incoming(
+            id=message["id"],
+            chat=chat["parent_id"] if in_thread else message["channel_id"],
+            sender=author["id"],
+            text=re.sub(rf"^\s*<@!?{self._me}>[\s,:]*(?=\S)", "", message["content"]),
+            kind="channel" if server else "direct",
+            thread=message["channel_id"] if in_thread else None,
+            mentioned=any(user["id"] == self._me for user in message["mentions"])
+            or (message.get("referenced_message") or {}).get("author", {}).get("id") == self._me,
+            files=tuple(
+                File(file["url"], file["filename"], file.get("content_type")) for file in message["attachments"]
+            ),
+            sender_name=member.get("nick") or author.get("global_name") or author["username"],
+            roles=tuple(member.get("roles", ())),
+            space=server,
+            title=chat.get("name"),
+        )
+
+    async def _ask(self, path: str) -> Any:
+        try:
+            return await self._call("GET", path)
+        except DeliveryError as error:
+            if error.permanent:  # The chat is gone. Reconnecting would only bring the same message again.
+                raise LookupError(error) from None
+            raise
+
+    async def _path(self, route: Route) -> str:
+        target = route.thread_id or re.sub("^(discord:)?(channel:)?", "", route.to or "")
+        if target.startswith("user:"):
+            target = (await self._direct_chats.get(target.removeprefix("user:")))["id"]
+        return f"channels/{web.segment(target)}"
+
+    async def _call(self, verb: str, path: str, body: object = None) -> Any:
+        headers = {"authorization": f"Bot {self._token}", "user-agent": f"DiscordBot (clawtrio, {__version__})"}
+        answer = await web.call(self.link.http, verb, f"{self._root}/{path}", body, headers)
+        if answer.status >= 300:
+            raise answer.refusal(answer.json.get("message"), answer.json.get("retry_after"))
+        return answer.decoded
+
+
+async def _say(socket: WebSocketConnection, op: int, data: object) -> None:
+    await socket.send_message(msgspec.json.encode({"op": op, "d": data}).decode())
+
+
+CHANNEL: Final = Discord

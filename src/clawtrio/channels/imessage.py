@@ -1,0 +1,145 @@
+"""iMessage, through `imsg rpc` on a Mac."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Final
+
+import trio
+
+from clawtrio.channels import markup, web
+from clawtrio.channels.access import phone_number
+from clawtrio.channels.api import Channel, File, Incoming, Link, Part
+from clawtrio.envelope import Route
+from clawtrio.errors import DeliveryError, ToolError
+from clawtrio.nursery import open_plain_nursery
+from clawtrio.tools.jsonrpc import METHOD_NOT_FOUND, Peer, RpcClosed, RpcError, open_child
+from clawtrio.tools.secrets import child_environment
+from clawtrio.tools.workspace import open_regular, real_path
+
+MAX_BACKLOG: Final = 1000
+TIMEOUT_S: Final = 120  # Messages is driven by AppleScript, which can be slow to wake it.
+_ATTACHMENT_ROOTS: Final = ("/Users/*/Library/Messages/Attachments",)
+_BAD_PARAMS: Final = -32602
+
+
+class IMessage(Channel):
+    name = "imessage"
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self._peer: Peer | None = None
+
+    async def listen(self) -> None:
+        """imsg replays the rows after the one that is stored, so stopping at any point loses nothing."""
+        link, settings = self.link, self.link.settings
+        backlog, rows = trio.open_memory_channel[Any](MAX_BACKLOG)
+
+        def note(method: str, params: Any) -> None:
+            with suppress(trio.ClosedResourceError):
+                try:
+                    backlog.send_nowait((method, params))
+                except trio.WouldBlock:
+                    backlog.close()
+
+        async def close_with(peer: Peer) -> None:
+            await peer.closed.wait()
+            backlog.close()
+
+        database = ["--db", _expanded(settings.db_path)] if settings.db_path else []
+        argv, environment = [_expanded(settings.cli_path or "imsg"), "rpc", *database], child_environment(link.config)
+        async with (
+            open_child(argv, env=environment, cwd=None, on_request=_refuse, on_notification=note) as child,
+            open_plain_nursery() as nursery,
+        ):
+            self._peer, since = child.peer, await link.recall()
+            nursery.start_soon(close_with, child.peer)
+            wish = {"attachments": bool(settings.include_attachments)} | ({"since_rowid": since} if since else {})
+            await self._call("watch.subscribe", wish)
+            link.connected()
+            async for method, params in rows:
+                if method == "error":
+                    raise DeliveryError(f"imsg has stopped watching: {params.get('error')}")
+                with link.skipping_malformed():
+                    if message := self._read(params["message"]):
+                        await link.receive(message)
+                    await link.remember(params["message"]["id"])
+            if child.peer.closed.is_set():
+                raise DeliveryError(f"imsg has stopped. {child.peer.close_reason}")
+
+    async def send(self, route: Route, part: Part, key: str) -> str:
+        to = (route.to or "").removeprefix("imessage:")
+        kind, _, chat = to.partition(":")
+        targets = {"chat_id": int(chat) if chat.isdecimal() else chat, "chat_guid": chat, "chat_identifier": chat}
+        await self._call("send", {"text": part.text} | ({kind: targets[kind]} if kind in targets else {"to": to}))
+        return key
+
+    async def fetch(self, file: File, max_bytes: int) -> bytes:
+        roots = self.link.settings.attachment_roots or _ATTACHMENT_ROOTS
+        return await trio.to_thread.run_sync(_read_attachment, file.ref, roots, max_bytes)
+
+    def format(self, markdown: str) -> Part:
+        return markup.with_marks(markdown, {})
+
+    def normal_id(self, written: str) -> str:
+        return phone_number(written)
+
+    def _read(self, row: dict[str, Any]) -> Incoming | None:
+        if row["is_from_me"] or row.get("is_reaction"):
+            return None
+        chat, to = str(row["chat_id"]), f"chat_id:{row['chat_id']}"
+        is_group = row.get("is_group") or chat in (self.link.settings.groups or {})
+        attachments = row.get("attachments") or () if self.link.settings.include_attachments else ()
+        return Incoming(
+            id=row.get("guid") or str(row["id"]),
+            chat=chat,
+            sender=row["sender"],
+            text=(row.get("text") or "").replace("\ufffc", ""),  # It stands where an attachment does.
+            kind="group" if is_group else "direct",
+            to=to,
+            files=tuple(
+                File(file.get("original_path") or "", file.get("transfer_name"), file.get("mime_type"))
+                for file in attachments
+            ),
+            aliases=(to,) if is_group else (),
+            title=row.get("chat_name") or None,
+        )
+
+    async def _call(self, method: str, params: dict[str, Any]) -> None:
+        if self._peer is None:
+            raise DeliveryError("imsg is not running")
+        try:
+            with trio.fail_after(TIMEOUT_S):
+                await self._peer.request(method, params)
+        except trio.TooSlowError:
+            raise DeliveryError(f"No answer from imsg within {TIMEOUT_S} s") from None
+        except (RpcError, RpcClosed) as error:
+            raise DeliveryError(f"imsg: {error}", permanent=getattr(error, "code", None) == _BAD_PARAMS) from None
+
+
+async def _refuse(method: str, params: Any) -> None:
+    raise RpcError("No such method", METHOD_NOT_FOUND)
+
+
+def _expanded(path: str) -> str:
+    return str(Path(path).expanduser()) if path.startswith("~") else path
+
+
+def _read_attachment(path: str, roots: tuple[str, ...], max_bytes: int) -> bytes:
+    real = real_path(Path(_expanded(path)))
+    patterns = [Path(_expanded(root)).parts for root in roots]
+    if not any(len(real.parts) > len(parts) and all(map(fnmatchcase, real.parts, parts)) for parts in patterns):
+        raise DeliveryError("it is outside attachmentRoots")
+    try:
+        with open_regular(real) as file:
+            data = file.read(max_bytes + 1)
+    except (OSError, ToolError):
+        raise DeliveryError("it cannot be read") from None
+    if len(data) > max_bytes:
+        raise web.too_large(max_bytes)
+    return data
+
+
+CHANNEL: Final = IMessage

@@ -1,0 +1,134 @@
+"""WhatsApp, through Meta's Cloud API. Messages come as signed webhooks."""
+
+from __future__ import annotations
+
+import hmac
+from typing import Any, Final
+from urllib.parse import parse_qsl
+
+import trio
+
+from clawtrio.channels import markup, web
+from clawtrio.channels.access import phone_number
+from clawtrio.channels.api import Channel, File, Incoming, Link, Part, WebRequest
+from clawtrio.envelope import Route
+from clawtrio.jsontext import decode_json
+
+CHECK_EVERY_S: Final = 300
+MAX_RECENT_CHATS: Final = 1000
+_MARKS: Final = {"bold": "*", "italic": "_", "strike": "~", "code": "`", "pre": "```"}
+_FILE_KINDS: Final = ("image", "sticker", "document", "audio", "video")
+# The API answers most of these with 400. They are its rate limits, its own faults, and an expired token.
+_PAUSES_S: Final = {4: 60, 80007: 60, 130429: 5, 131056: 6, 1: None, 2: None, 131000: None, 131016: None, 190: None}
+
+
+class WhatsApp(Channel):
+    name = "whatsapp"
+    limit = 4096
+    typing_lasts_s = 25
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        settings = link.settings
+        self._token = link.require(
+            "accessToken (for the Cloud API; a linked device is not served)", settings.access_token
+        )
+        self._number = link.require("phoneNumberId", settings.phone_number_id)
+        self._secret = link.require("appSecret", settings.app_secret)
+        self._verify_token = link.require("verifyToken", settings.verify_token)
+        self._root = (settings.api_root or "https://graph.facebook.com/v23.0").rstrip("/")
+        self._latest: dict[str | None, str] = {}
+        """The last message of each chat, since typing is shown as an answer to one."""
+
+    async def listen(self) -> None:
+        """There is no connection to hold, so this only finds out whether the token still works."""
+        await self._call("GET", self._number)
+        self.link.connected()
+        while True:
+            await trio.sleep(CHECK_EVERY_S)
+            await self._call("GET", self._number)
+
+    async def webhook(self, request: WebRequest) -> tuple[int, bytes]:
+        if request.method != "POST":
+            query = dict(parse_qsl(request.query))
+            is_ours = hmac.compare_digest(query.get("hub.verify_token", "").encode(), self._verify_token.encode())
+            return (200, query.get("hub.challenge", "").encode()) if is_ours else (403, b"")
+        signature = "sha256=" + hmac.new(self._secret.encode(), request.body, "sha256").hexdigest()
+        if not hmac.compare_digest(request.headers.get("x-hub-signature-256", "").encode(), signature.encode()):
+            return 403, b""
+        with self.link.skipping_malformed():
+            for entry in decode_json(request.body)["entry"]:
+                for change in entry["changes"]:
+                    if change["value"].get("metadata", {}).get("phone_number_id") == self._number:
+                        await self._take(change["value"])
+        return 200, b""
+
+    async def send(self, route: Route, part: Part, key: str) -> str:
+        to = phone_number((route.to or "").removeprefix("whatsapp:"))
+        sent = await self._post({"to": to, "type": "text", "text": {"body": part.text}})
+        return str(sent["messages"][0]["id"])
+
+    async def typing(self, route: Route) -> None:
+        if message_id := self._latest.get(route.to):
+            await self._post({"status": "read", "message_id": message_id, "typing_indicator": {"type": "text"}})
+
+    async def fetch(self, file: File, max_bytes: int) -> bytes:
+        url, domains = (await self._call("GET", web.segment(file.ref))).get("url", ""), ("fbsbx.com", "whatsapp.net")
+        return await web.download(self.link.http, url, max_bytes, root=self._root, domains=domains, token=self._token)
+
+    def format(self, markdown: str) -> Part:
+        return markup.with_marks(markdown, _MARKS)
+
+    def normal_id(self, written: str) -> str:
+        return phone_number(written)
+
+    async def _take(self, news: dict[str, Any]) -> None:
+        names = {contact.get("wa_id"): contact.get("profile", {}).get("name") for contact in news.get("contacts", ())}
+        for raw in news.get("messages", ()):
+            with self.link.skipping_malformed():
+                message = _read(raw, names)
+                self._latest.pop(message.chat, None)
+                self._latest[message.chat] = message.id
+                if len(self._latest) > MAX_RECENT_CHATS:
+                    del self._latest[next(iter(self._latest))]
+                if "group_id" not in raw:
+                    await self.link.receive(message)
+        # A message that the API has taken can still fail, as when the person last wrote more than a day ago.
+        for status in news.get("statuses", ()):
+            for error in status.get("errors", ())[:1]:
+                route = Route(channel=self.name, to=phone_number(status["recipient_id"]), account_id=self.link.id)
+                self.link.undelivered(route, f"{error.get('title')} ({error.get('code')})")
+
+    async def _post(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return await self._call("POST", f"{self._number}/messages", {"messaging_product": "whatsapp", **fields})
+
+    async def _call(self, verb: str, path: str, body: object = None) -> dict[str, Any]:
+        headers = {"authorization": f"Bearer {self._token}"}
+        answer = await web.call(self.link.http, verb, f"{self._root}/{path}", body, headers)
+        if answer.status >= 300:
+            error = answer.json.get("error", {})
+            code = error.get("code")
+            raise answer.refusal(error.get("message"), _PAUSES_S.get(code), False if code in _PAUSES_S else None)
+        return answer.json
+
+
+def _read(message: dict[str, Any], names: dict[str, str]) -> Incoming:
+    kind, number = message["type"], phone_number(message["from"])
+    content = message[kind] if isinstance(message.get(kind), dict) else {}
+    text = content.get("body") or content.get("caption") or content.get("text") or ""
+    if kind == "location":
+        text = f"[A location: {content['latitude']}, {content['longitude']}]"
+    files = (
+        [File(content["id"], content.get("filename", kind), content.get("mime_type"))] if kind in _FILE_KINDS else []
+    )
+    return Incoming(
+        id=message["id"],
+        chat=number,
+        sender=number,
+        text=text,
+        files=tuple(files),
+        sender_name=names.get(message["from"]),
+    )
+
+
+CHANNEL: Final = WhatsApp

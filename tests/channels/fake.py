@@ -1,0 +1,216 @@
+"""What the fakes of all chat services share: an HTTP server, the messages that people see, and scripted faults."""
+
+import itertools
+import json
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from urllib.parse import parse_qsl, unquote
+
+import h11
+import trio
+from trio_websocket import ConnectionClosed, wrap_server_stream
+
+RETRY_AFTER_S = 6
+
+
+def units(text):
+    return len(text.encode("utf-16-le")) // 2
+
+
+def cut(text, start, length):
+    """Fails if either end is inside a character."""
+    return text.encode("utf-16-le")[2 * start : 2 * (start + length)].decode("utf-16-le")
+
+
+@dataclass
+class Said:
+    """What a person sends. `who` is "owner", "ann" or "bob"."""
+
+    number: int
+    who: str
+    text: str
+    group: bool = False
+    thread: bool = False
+    mention: bool = False
+    file: tuple | None = None
+    """Its name, type and content."""
+    file_url: str | None = None
+
+
+@dataclass
+class Shown:
+    """A message from the bot. `chat` is a person's name, or "group"."""
+
+    id: int
+    chat: str
+    text: str
+    thread: bool = False
+    bold: list = field(default_factory=list)
+    code: list = field(default_factory=list)
+    edits: int = 0
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    query: dict
+    headers: dict
+    body: bytes
+
+    @property
+    def json(self):
+        assert not self.body or self.headers["content-type"].startswith("application/json")
+        return json.loads(self.body or "{}")
+
+
+class Refusal(Exception):
+    """`kind` is "limited", "down" or "gone". Each fake answers it in its service's own way."""
+
+    def __init__(self, kind):
+        self.kind = kind
+
+
+class Fake:
+    """A broken rule is an `assert`. It is answered with 400, and fails the test at its end."""
+
+    can_edit = has_typing = has_groups = has_threads = has_acks = True
+    token = "s3cret-token-0123456789"
+
+    def __init__(self):
+        self.shown, self.typing, self.violations, self.said = [], [], [], []
+        self.faults = deque()
+        """For each of the next writes, None or the kind of its refusal."""
+        self.acknowledged = set()
+        self.is_down = False
+        self.sends = 0
+        self.gateway = None
+        self._numbers = itertools.count(100)
+        self._not_before_s = 0
+        self._connections = set()
+        self._news = trio.Event()
+
+    async def start(self, nursery):
+        self.nursery = nursery
+        self.url = f"http://127.0.0.1:{await self.listen(self._serve_http)}"
+
+    async def listen(self, serve):
+        async def handle(stream):
+            with trio.CancelScope() as scope, suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                self._connections.add(scope)
+                if not self.is_down:
+                    await serve(stream)
+
+        listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+        await self.nursery.start(trio.serve_listeners, handle, listeners)
+        return listeners[0].socket.getsockname()[1]
+
+    async def listen_for_websockets(self, converse):
+        async def serve(stream):
+            async with trio.open_nursery() as nursery:
+                request = await wrap_server_stream(nursery, stream)
+                try:
+                    await converse(request.path, await request.accept())
+                except AssertionError as broken:
+                    self.violations.append(broken)
+                except ConnectionClosed:
+                    pass
+                nursery.cancel_scope.cancel()
+
+        return f"ws://127.0.0.1:{await self.listen(serve)}"
+
+    def cut_connections(self):
+        while self._connections:
+            self._connections.pop().cancel()
+
+    def say(self, who, text, **options):
+        said = Said(next(self._numbers), who, text, **options)
+        self.said.append(said)
+        self.deliver(said)
+        return said
+
+    def deliver(self, said):
+        """Calling it again is a redelivery."""
+        raise NotImplementedError
+
+    def texts(self, chat):
+        return [message.text for message in self.shown if message.chat == chat]
+
+    def name_of(self, chat_id):
+        return next(name for name, known in self.chats.items() if known == chat_id)
+
+    def chat_of(self, said):
+        return self.chats["group" if said.group else said.who]
+
+    def file_of(self, number):
+        return next(said.file for said in self.said if said.number == int(number))
+
+    def write(self, text):
+        assert text.strip(), "an empty message"
+        assert units(text) <= self.limit, "too long"
+        assert trio.current_time() >= self._not_before_s, "a rate limit was not honoured"
+        if fault := self.faults.popleft() if self.faults else None:
+            self._not_before_s = trio.current_time() + RETRY_AFTER_S * (fault == "limited") - 0.001
+            raise Refusal(fault)
+
+    def post(self, chat_id, text, **looks):
+        self.write(text)
+        self.sends += 1
+        self.shown.append(Shown(next(self._numbers), self.name_of(chat_id), text, **looks))
+        return self.shown[-1].id
+
+    def find(self, message_id):
+        for message in self.shown:
+            if message.id == int(message_id):
+                return message
+        raise Refusal("gone")
+
+    def change(self, message_id, text, **looks):
+        message = self.find(message_id)
+        self.write(text)
+        vars(message).update(looks, text=text, edits=message.edits + 1)
+
+    def wake(self):
+        self._news.set()
+        self._news = trio.Event()
+
+    async def wait_for(self, condition, at_most_s=float("inf")):
+        with trio.move_on_after(at_most_s):
+            while not condition():
+                await self._news.wait()
+
+    async def _serve_http(self, stream):
+        http = h11.Connection(h11.SERVER)
+        while request := await _read_request(stream, http):
+            try:
+                status, body, *headers = await self.answer(request)
+            except Refusal as refusal:
+                status, body, *headers = self.refuse(refusal.kind)
+            except (AssertionError, LookupError, ValueError) as broken:
+                self.violations.append((request.path, repr(broken)))
+                status, body, headers = 400, {}, []
+            await stream.send_all(http.send(h11.Response(status_code=status, headers=headers)))
+            if hasattr(body, "__aiter__"):
+                async for chunk in body:
+                    await stream.send_all(http.send(h11.Data(chunk)))
+            elif status != 204:
+                await stream.send_all(http.send(h11.Data(body if type(body) is bytes else json.dumps(body).encode())))
+            await stream.send_all(http.send(h11.EndOfMessage()))
+            http.start_next_cycle()
+
+
+async def _read_request(stream, http):
+    head, body = None, b""
+    while not isinstance(event := http.next_event(), h11.EndOfMessage):
+        if event is h11.NEED_DATA:
+            if not (data := await stream.receive_some()):
+                return None
+            http.receive_data(data)
+        elif isinstance(event, h11.Request):
+            head = event
+        else:
+            body += event.data
+    path, _, query = head.target.decode().partition("?")
+    headers = {name.decode(): value.decode() for name, value in head.headers}
+    return Request(head.method.decode(), unquote(path), dict(parse_qsl(query)), headers, body)
