@@ -143,7 +143,7 @@ def random_steps(rng, api, model):
 
 
 def assert_valid(messages, api, model):
-    id_form = {GOOGLE: r"[A-Za-z0-9]{1,40}", RESPONSES: r"[\w-]{1,64}(\|fc_[\w-]+)?"}.get(api, r"[\w-]{1,40}")
+    id_form = {RESPONSES: r"[\w-]{1,64}(\|fc_[\w-]+)?"}.get(api, r"[\w-]{1,40}")
     ids, owed = [], []
     for message in messages:
         blocks = (Text(message.content),) if isinstance(message.content, str) else message.content

@@ -250,3 +250,16 @@ async def test_the_fakes_refuse_a_call_or_a_result_that_stands_alone(server, tmp
     for half in pair:
         with pytest.raises(Refusal):
             validate(api, body | {name: [user, half, user]}, model="m")
+
+
+async def test_gemini_gets_the_id_of_its_call_back_with_the_result(tmp_path):
+    part = {"functionCall": {"id": "call_8f-2", "name": "get_weather", "args": {}}}
+    chunk = {"candidates": [{"content": {"parts": [part]}, "finishReason": "STOP"}]}
+    async with (
+        open_model_server(lambda call: call.send(chunk, end=True)) as server,
+        open_asker(tmp_path, server.config(GEMINI)) as ask,
+    ):
+        use = await ask(tools=[WEATHER])
+        await ask("hi", use, ToolResult("call_8f-2", "get_weather", (Text("Sunny"),), False), tools=[WEATHER])
+    _, call, result = (content["parts"][0] for content in server.calls[1].body["contents"])
+    assert call["functionCall"]["id"] == result["functionResponse"]["id"] == "call_8f-2"

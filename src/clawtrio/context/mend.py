@@ -37,7 +37,6 @@ _COMPLETIONS: Final = "openai-completions"
 _MISTRAL_NAME: Final = re.compile(r"(?:mis|mix|codes|devs|magis|minis|pix|vox)tral", re.IGNORECASE)
 _PLAIN_NAME: Final = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
 _PLAIN_ID: Final = re.compile(r"[A-Za-z0-9_-]{1,40}").fullmatch
-_GOOGLE_ID: Final = re.compile(r"[A-Za-z0-9]{1,40}").fullmatch
 _MISTRAL_ID: Final = re.compile(r"[A-Za-z0-9]{9}").fullmatch
 _BASE64: Final = re.compile(r"[A-Za-z0-9+/]+={0,2}").fullmatch
 
@@ -99,7 +98,7 @@ class _Mender:
         self._sees_images, self._keep_thinking = sees_images, keep_thinking
         self._alternates = api != _RESPONSES
         self._mistral = api not in (_ANTHROPIC, _GOOGLE) and bool(_MISTRAL_NAME.search(f"{provider}/{model}"))
-        self._accepts_id = _MISTRAL_ID if self._mistral else _GOOGLE_ID if api == _GOOGLE else _PLAIN_ID
+        self._accepts_id = _MISTRAL_ID if self._mistral else _PLAIN_ID
         self._ids: set[str] = set()
         self._names: dict[str, str] = {}
         self._out: list[ModelMessage] = []

@@ -73,8 +73,10 @@ def _contents(request: Request, is_recent: bool) -> list[Json]:
     for message in request.messages:
         if isinstance(message, AssistantMessage):
             parts = [_part(block) for block in message.content]
-            if is_recent and (first_call := next((part for part in parts if "functionCall" in part), None)):
-                first_call.setdefault("thoughtSignature", FOREIGN_CALL)
+            if is_recent and (calls := [part for part in parts if "functionCall" in part]):
+                calls[0].setdefault("thoughtSignature", FOREIGN_CALL)
+                for part, call in zip(calls, message.tool_calls, strict=True):
+                    part["functionCall"]["id"] = call.id
             contents.append({"role": "model", "parts": parts})
         elif isinstance(message, ToolResult):
             if last_kind is not ToolResult:  # The results of a batch go in one turn.
@@ -91,6 +93,8 @@ def _contents(request: Request, is_recent: bool) -> list[Json]:
 def _add_result(result: ToolResult, parts: list[Json], is_recent: bool) -> None:
     text = "\n".join([block.text for block in result.content if isinstance(block, Text)])
     response: Json = {"name": result.tool_name, "response": {"error" if result.is_error else "output": text}}
+    if is_recent:  # These models give each call an id, and want it back.
+        response["id"] = result.tool_call_id
     parts.append({"functionResponse": response})
     if images := [_part(block) for block in result.content if isinstance(block, Image)]:
         if is_recent:
