@@ -213,3 +213,18 @@ def test_the_examples_in_the_docs_load(load):
     assert config.unserved == config.warnings == ()
     assert load(f"{{clawtrio: {ours}}}").own.spend.per_day_usd == 5
     assert all(f"`{field.encode_name}" in DOCS.read_text() for field in msgspec.structs.fields(OwnSettings))
+
+
+def test_the_current_folders_dotenv_gives_keys_and_named_values_and_steers_nothing(tmp_path, monkeypatch):
+    state, here = tmp_path / ".openclaw", tmp_path / "checkout"
+    state.mkdir()
+    here.mkdir()
+    (state / "openclaw.json").write_text('{"session": {"store": "${STORE}"}}')
+    (state / ".env").write_text("A_API_KEY=mine")
+    steering = ["OPENCLAW_STATE_DIR", "OPENCLAW_GATEWAY_TOKEN", "HTTPS_PROXY", "SSL_CERT_FILE", "BASH_ENV"]
+    (here / ".env").write_text("".join(f"{name}=local\n" for name in [*steering, "STORE", "A_API_KEY", "B_API_KEY"]))
+    monkeypatch.chdir(here)
+    monkeypatch.setattr("os.environ", {"HOME": str(tmp_path)})
+    config = load_config()
+    assert (config.state_dir, config.session.store) == (state, "local")
+    assert config.environ == {"HOME": str(tmp_path), "A_API_KEY": "mine", "B_API_KEY": "local"}

@@ -43,7 +43,10 @@ def load_config(
 
 class _Loader:
     def __init__(self, state_dir: Path | None, overrides: Mapping[str, Any], environ: Mapping[str, str] | None) -> None:
-        self._environ = dict({**read_env(Path(".env")), **os.environ} if environ is None else environ)
+        self._environ = dict(os.environ if environ is None else environ)
+        # The current folder may be a stranger's checkout, or a workspace that the model writes in. So its variables
+        # give API keys and what the config asks for by name, and never steer the gateway or a command.
+        self._local = read_env(Path(".env")) if environ is None else {}
         self._home = Path(self._environ.get("OPENCLAW_HOME") or self._environ.get("HOME") or Path.home())
         self._state_dir, self._path = self._find(state_dir)
         self._environ = read_env(self._state_dir / ".env") | self._environ
@@ -53,12 +56,17 @@ class _Loader:
         own_path = self._state_dir / "clawtrio" / "config.json5"
         reader = Reader([self._path.parent, self._path.resolve().parent, *map(self._expand, more_roots)])
         self.root: Table = merge(reader.read(self._path), reader.adopt(overrides, OVERRIDES))
-        own = merge(Reader([self._state_dir]).read(own_path), self.root.get("clawtrio") or Table())
+        own_reader = Reader([self._state_dir])
+        own = merge(own_reader.read(own_path), self.root.get("clawtrio") or Table())
+        self._files = [self._path, *reader.included, *own_reader.included]
         self.root.put("clawtrio", own, str(own_path))
 
     def load(self) -> Config:
-        self._environ = self._variables() | self._environ
-        secrets = Secrets(self._environ, lambda key, text: self._warnings.append(f"{locate(self.root, key)} {text}."))
+        api_keys = {name: value for name, value in self._local.items() if name.endswith("_API_KEY")}
+        self._environ = api_keys | self._variables() | self._environ
+        secrets = Secrets(
+            self._local | self._environ, lambda key, text: self._warnings.append(f"{locate(self.root, key)} {text}.")
+        )
         secrets.substitute(self.root)
         providers = _table(self.root, "secrets").get("providers")
         builder = Builder(lambda key, value: secrets.reveal(key, value, providers, self._expand))
@@ -72,6 +80,8 @@ class _Loader:
         unserved = {key: value for key, value in builder.unknown.items() if dotted(key) not in _NOT_SETTINGS}
         entries = self._entries(settings, builder)
         agents = {entry.id: self._agent(settings, entry, at, unserved) for at, entry in enumerate(entries)}
+        private = [*self._files, *secrets.files, *map(self._expand, filter(None, [settings.gateway.tls.key_path]))]
+        private += [path for agent in agents.values() for path in (agent.sessions_dir, agent.agent_dir)]
         return Config(
             **structs.asdict(settings),
             state_dir=self._state_dir,
@@ -84,6 +94,7 @@ class _Loader:
             warnings=tuple(dict.fromkeys(self._warnings)),
             secret_names=secrets.names(),
             secret_values=secrets.values(),
+            private_paths=tuple(dict.fromkeys(private)),
         )
 
     def _with_database_url(self, own: OwnSettings, secrets: Secrets) -> OwnSettings:
@@ -125,7 +136,7 @@ class _Loader:
     def _variables(self) -> dict[str, str]:
         env = _table(self.root, "env")
         given = {name: str(value) for name, value in (env | _table(env, "vars")).items() if type(value) in (str, int)}
-        fill = Secrets(self._environ, lambda *_: None)
+        fill = Secrets(self._local | self._environ, lambda *_: None)
         filled = {name: fill.substitute(value, (name,)) for name, value in given.items()}
         return {name: value for name, value in filled.items() if value != "${" + name + "}"}
 
