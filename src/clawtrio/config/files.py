@@ -52,7 +52,7 @@ class Reader:
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = [root.resolve() for root in roots]
-        self._files_read = 0
+        self.included: list[Path] = []
 
     def read(self, path: Path) -> Table:
         """A missing file is an empty one."""
@@ -97,12 +97,12 @@ class Reader:
             raise ConfigError(f"{where} must be a path or a list of paths.")
         path = Path(source).parent / name
         real = path.resolve()
-        self._files_read += 1
+        self.included.append(real)
         if not any(real.is_relative_to(root) for root in self._roots):
             raise ConfigError(f"{where}: {name} is outside the config's folder and OPENCLAW_INCLUDE_ROOTS.")
         if real in chain:
             raise ConfigError(f"{where}: {name} includes itself.")
-        if len(chain) > MAX_INCLUDE_DEPTH or self._files_read > MAX_FILES:
+        if len(chain) > MAX_INCLUDE_DEPTH or len(self.included) > MAX_FILES:
             raise ConfigError(f"{where} goes past {MAX_INCLUDE_DEPTH} levels or {MAX_FILES} files.")
         if (text := read_text(path)) is None:
             raise ConfigError(f"{where}: there is no file {path}.")

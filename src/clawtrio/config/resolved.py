@@ -67,6 +67,8 @@ class Config(Settings, frozen=True, kw_only=True):
     secret_names: frozenset[str]
     """The variables that hold or fed a secret. No tool may inherit them."""
     secret_values: tuple[str, ...]
+    private_paths: tuple[Path, ...]
+    """The files that the config was read from, and the places of keys and transcripts. No file tool may open them."""
 
     @property
     def own_dir(self) -> Path:

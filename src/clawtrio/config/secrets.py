@@ -29,6 +29,7 @@ class Secrets:
         self._names = {name for name in environ if _SECRET_NAME.search(name.lower())}
         self._values: set[str] = set()
         self._variables: dict[Key, list[str]] = {}
+        self.files: list[Path] = []
 
     def substitute(self, node: Any, key: Key = ()) -> Any:
         """Replace the placeholders in a tree, in place."""
@@ -97,7 +98,8 @@ class Secrets:
         elif source == "file":
             if not isinstance(provider, dict) or not isinstance(provider.get("path"), str):
                 raise BadValue(key, "names a provider that has no path under secrets.providers")
-            text = read_text(expand(provider["path"]))
+            self.files.append(path := expand(provider["path"]))
+            text = read_text(path)
             value = text if text is None or provider.get("mode") == "singleValue" else _point(text, name)
         if not value:
             problem = "only env and file are served" if source == "exec" else "it is missing or empty"

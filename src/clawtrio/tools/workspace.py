@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, Final
 
+from clawtrio.config.resolved import Config
 from clawtrio.errors import ToolError
 
 _GATEWAY_FILES: Final = (
@@ -20,10 +21,13 @@ _GATEWAY_FILES: Final = (
     "credentials",
     "devices",
     "identity",
+    "cron",
+    "gateway",
+    "state",
 )
 
 
-def locate(workspace: Path, path: str, state_dir: Path) -> Path:
+def locate(workspace: Path, path: str, config: Config) -> Path:
     """Where a path leads once every symlink is followed. One that leaves the workspace is refused."""
     if not path.strip() or "\0" in path:
         raise ToolError(f"{path!r} is not a file name.")
@@ -31,13 +35,22 @@ def locate(workspace: Path, path: str, state_dir: Path) -> Path:
     target = real_path(root / (Path(path).expanduser() if path.startswith("~/") else path))
     if not target.is_relative_to(root):
         raise ToolError(f"{path} is outside the workspace. File tools work only inside {workspace}.")
-    # A workspace such as the home folder contains the state directory, with the keys and the rules for these tools.
-    state = real_path(state_dir)
-    if state.is_relative_to(root) and target.is_relative_to(state):
+    if _is_the_gateways(target, root, config):
+        raise ToolError(f"{path} belongs to the gateway, and is closed to file tools.")
+    return target
+
+
+def _is_the_gateways(target: Path, root: Path, config: Config) -> bool:
+    """A workspace such as the home folder contains the state directory, with the keys and the rules for these tools."""
+    state = real_path(config.state_dir)
+    closed = [*map(real_path, config.private_paths), state]
+    if root == state:  # The user's files lie beside the gateway's, and only their names tell them apart.
         first = "".join(target.relative_to(state).parts[:1]).lower()
         if first in _GATEWAY_FILES or first.startswith("openclaw.json"):
-            raise ToolError(f"{path} belongs to the gateway, and is closed to file tools.")
-    return target
+            return True
+    # Some file systems take a name in any letter case.
+    folded = Path(str(target).lower())
+    return any(root in each.parents and folded.is_relative_to(str(each).lower()) for each in closed)
 
 
 def real_path(path: Path) -> Path:

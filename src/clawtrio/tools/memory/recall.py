@@ -30,12 +30,12 @@ _TRANSCRIPT_NAME: Final = r"(?:\d{4}-[\dTZ-]+_)?(.+?)(?:-topic-.*)?\.jsonl(?:\.r
 
 
 class Recall:
-    def __init__(self, config: Config, context: ToolContext, corpus: str) -> None:
+    def __init__(self, config: Config, context: ToolContext, corpus: str, folder: Path) -> None:
         self._index = SearchIndex(config.own_dir / "cache")
         self._workspace = context.workspace
-        folder, row = config.agent(context.agent_id).sessions_dir, context.row
+        row = context.row
         self._current = None if corpus == "memory" else paths.locate(folder, row)
-        self._files = {} if corpus == "sessions" else _notes(context.workspace, config.state_dir)
+        self._files = {} if corpus == "sessions" else _notes(context.workspace, config)
         if corpus != "memory":
             self._files |= _earlier_transcripts(folder, row)
         if self._current:
@@ -82,13 +82,13 @@ class Recall:
         return "\n\n".join(parts)
 
 
-def _notes(workspace: Path, state_dir: Path) -> dict[str, Path]:
+def _notes(workspace: Path, config: Config) -> dict[str, Path]:
     """The real paths of the notes, by their names in the workspace."""
     found = [*workspace.glob("[Mm][Ee][Mm][Oo][Rr][Yy].[Mm][Dd]"), *(workspace / "memory").rglob("*.[Mm][Dd]")]
     notes = {}
     for name in sorted(str(path.relative_to(workspace)) for path in found):
         with suppress(ToolError):
-            target = locate(workspace, name, state_dir)
+            target = locate(workspace, name, config)
             if target.suffix.lower() == ".md" and str(target).isprintable() and target.is_file():
                 notes[name] = target
     return notes
