@@ -8,6 +8,7 @@ from clawtrio.engine.prompts import SystemPrompts
 from tests.support.histories import agent_with
 
 MAIN = "agent:main:main"
+WINDOW = 200_000
 SHARED = "AGENTS SOUL TOOLS IDENTITY"
 
 
@@ -18,7 +19,7 @@ def workspace(tmp_path):
 
 
 async def prompt_in(workspace, key=MAIN, owner=True, **defaults):
-    return await SystemPrompts().get(agent_with(workspace.parent, **defaults), key, owner)
+    return await SystemPrompts().get(agent_with(workspace.parent, **defaults), key, owner, WINDOW)
 
 
 async def test_with_no_files_the_prompt_is_small_and_the_same_for_every_session(workspace):
@@ -54,20 +55,20 @@ async def test_who_is_shown_which_files(workspace, key, owner, shown):
     for name in BOOTSTRAP_FILES:
         (workspace / name).write_text(f"text of {name}")
     prompts, agent = SystemPrompts(), agent_with(workspace.parent)
-    await prompts.get(agent, MAIN, True)
-    prompt = await prompts.get(agent, key, owner)
+    await prompts.get(agent, MAIN, True, WINDOW)
+    prompt = await prompts.get(agent, key, owner, WINDOW)
     assert [name[:-3] for name in BOOTSTRAP_FILES if f"text of {name}" in prompt] == shown.split()
 
 
 async def test_the_prompt_follows_edits_and_is_otherwise_reused(workspace):
     prompts, agent = SystemPrompts(), agent_with(workspace.parent)
     (workspace / "SOUL.md").write_text("Be kind.")
-    first = await prompts.get(agent, MAIN, True)
-    assert await prompts.get(agent, MAIN, True) is first
+    first = await prompts.get(agent, MAIN, True, WINDOW)
+    assert await prompts.get(agent, MAIN, True, WINDOW) is first
     (workspace / "SOUL.md").write_text("Be curt, always.")
-    assert await prompts.get(agent, MAIN, True) == first.replace("Be kind.", "Be curt, always.")
+    assert await prompts.get(agent, MAIN, True, WINDOW) == first.replace("Be kind.", "Be curt, always.")
     (workspace / "SOUL.md").unlink()
-    assert "SOUL.md" not in await prompts.get(agent, MAIN, True)
+    assert "SOUL.md" not in await prompts.get(agent, MAIN, True, WINDOW)
 
 
 async def test_how_a_file_was_saved_makes_no_difference(workspace):

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from clawtrio import events
-from clawtrio.context.estimate import estimate
+from clawtrio.context.estimate import estimate, estimate_text
 from clawtrio.envelope import TurnOptions
 from clawtrio.errors import ModelError, Unavailable
 from clawtrio.messages import text_of
@@ -367,3 +367,18 @@ async def test_no_flush_in_a_chat_that_guests_write_in(world):
     await long_session(world, compaction(flush=True))
     await world.turn("more", tokens=81_000, options=TurnOptions(supervised=True))
     assert await settle_housekeeping(world) == ["summary"]
+
+
+@pytest.mark.parametrize("words", ["他喜欢喝绿茶。", "🍵🎉 ", "likes green tea. "])
+async def test_a_memory_file_that_outgrows_a_small_window_leaves_room_to_talk(world, words):
+    world.workspace.mkdir()
+    (world.workspace / "SOUL.md").write_text("Be kind.")
+    for name in ("AGENTS.md", "MEMORY.md"):
+        (world.workspace / name).write_text(f"first {words * 3000} last")
+    world.model.context_window = 16_000
+    await world.start(compaction())
+    system = (await world.turn("hi")).request.system
+    assert estimate_text(system) < 6000
+    assert "Be kind." in system
+    assert system.count("first ") == system.count(" last\n") == 2
+    assert await settle_housekeeping(world) == []

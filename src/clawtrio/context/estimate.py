@@ -118,6 +118,15 @@ def cap_content(content: Content, tokens: int) -> Content:
     return (Text(cap_text("\n".join(texts), tokens - IMAGE_TOKENS * len(kept))), *kept)
 
 
+def equal_share(sizes: Sequence[int], room: int) -> int:
+    """The size to which the largest of some things must be cut for all of them to fit."""
+    for done, size in enumerate(sorted(sizes)):
+        if size > (share := room // (len(sizes) - done)):
+            return share
+        room -= size
+    return max(sizes, default=0)
+
+
 def result_tokens(window: int) -> int:
     """The most that one tool result may take. Logs and code are denser than the estimate, so this is about 30%."""
     return min(window // 4, MAX_RESULT_TOKENS)

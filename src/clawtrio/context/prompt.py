@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from clawtrio import keys
 from clawtrio.config.resolved import Agent
-from clawtrio.context.estimate import without_middle
+from clawtrio.context.estimate import cap_text, equal_share, estimate_text, without_middle
 from clawtrio.context.silence import NO_REPLY
 
 BOOTSTRAP_FILES: Final = (
@@ -24,6 +24,8 @@ BOOTSTRAP_FILES: Final = (
     "MEMORY.md",
 )
 _PRIVATE_FILES: Final = ("USER.md", "HEARTBEAT.md", "BOOTSTRAP.md", "MEMORY.md")
+FILES_SHARE: Final = 1 / 3
+"""Of the window, for the files and skills. No compaction shrinks them, and the model itself makes MEMORY.md grow."""
 MAX_SKILLS_CHARS: Final = 18_000
 MAX_DESCRIPTION_CHARS: Final = 400
 
@@ -65,7 +67,9 @@ def audience(session_key: str, owner: bool) -> Audience:
     return Audience(tuple(file for file in files if private or file not in _PRIVATE_FILES), private)
 
 
-def system_prompt(agent: Agent, reader: Audience, files: Mapping[str, str], skills: Sequence[Skill] = ()) -> str:
+def system_prompt(
+    agent: Agent, reader: Audience, files: Mapping[str, str], skills: Sequence[Skill], window: int
+) -> str:
     """`files` holds the text of the bootstrap files that exist, by their usual names."""
     lines = [
         f"You are a personal assistant in a long-running chat. Your workspace is {agent.workspace}.",
@@ -78,15 +82,16 @@ def system_prompt(agent: Agent, reader: Audience, files: Mapping[str, str], skil
     elif agent.workspace_access == "rw":
         lines.append("Keep lasting facts in MEMORY.md, and notes of the day in memory/YYYY-MM-DD.md.")
     lines.append(f"Answer every message meant for you. Only if nothing should be sent, reply with just {NO_REPLY}.")
-    sections = ["\n".join(lines), _skills_section(agent, skills)]
-
-    room = agent.bootstrap_total_max_chars
+    texts, room = {}, agent.bootstrap_total_max_chars
     for name in reader.files:
         if text := files.get(name, "").strip():
             limit = min(agent.bootstrap_max_chars, room)
             room -= min(len(text), limit)
-            sections.append(f'<file name="{name}">\n{without_middle(text, limit - limit // 4, limit // 4)}\n</file>')
-    return "\n\n".join(filter(None, sections))
+            texts[name] = without_middle(text, limit - limit // 4, limit // 4)
+    listed = _skills_section(agent, skills)
+    share = equal_share([estimate_text(text) for text in (listed, *texts.values())], int(window * FILES_SHARE))
+    shown = (f'<file name="{name}">\n{cap_text(text, share)}\n</file>' for name, text in texts.items())
+    return "\n\n".join(filter(None, ("\n".join(lines), cap_text(listed, share), *shown)))
 
 
 def _skills_section(agent: Agent, skills: Sequence[Skill]) -> str:

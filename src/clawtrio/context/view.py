@@ -9,7 +9,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from clawtrio.config.resolved import Agent
-from clawtrio.context.estimate import cap_content, estimate_content, result_tokens
+from clawtrio.context.estimate import cap_content, equal_share, estimate_content, result_tokens
 from clawtrio.context.mend import is_transcript_only
 from clawtrio.context.prune import prune
 from clawtrio.messages import (
@@ -113,13 +113,7 @@ def _cap_batch(messages: list[ModelMessage], batch: dict[int, ToolResult], windo
     limit = result_tokens(window)
     if sum(sizes) <= limit:
         return
-    room = int(window * BATCH_SHARE)
-    for done, size in enumerate(sorted(sizes)):
-        share = room // (len(sizes) - done)
-        if size > share:
-            limit = min(limit, share)
-            break
-        room -= size
+    limit = min(limit, equal_share(sizes, int(window * BATCH_SHARE)))
     for at, result in batch.items():
         if (content := cap_content(result.content, limit)) is not result.content:
             messages[at] = replace(result, content=content)

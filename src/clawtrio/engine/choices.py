@@ -92,7 +92,7 @@ def rules_for(core: Core, message: Inbound, row: SessionRow | None) -> QueueRule
 async def job_for(core: Core, message: Inbound, row: SessionRow) -> Job:
     agent, options = core.agent(message.session_key), message.options
     models = models_for(core, agent, row, options.model)
-    system = await core.prompts.get(agent, message.session_key, message.sender.owner)
+    system = await core.prompts.get(agent, message.session_key, message.sender.owner, models[0].context_window)
     return Job(
         models=models,
         system=f"{system}\n\n{options.instructions}" if options.instructions else system,

@@ -39,25 +39,25 @@ class _Workspace(Struct, frozen=True):
     agent: Agent
     files: dict[str, _File]
     """Bootstrap files by their usual names, and skills by their paths."""
-    prompts: dict[Audience, str] = {}
+    prompts: dict[tuple[Audience, int], str] = {}
 
 
 class SystemPrompts:
     def __init__(self) -> None:
         self._workspaces: dict[str, _Workspace] = {}
 
-    async def get(self, agent: Agent, session_key: str, owner: bool) -> str:
+    async def get(self, agent: Agent, session_key: str, owner: bool, window: int) -> str:
         """The prompt for a turn. Creates the workspace if there is none."""
         known = self._workspaces.get(agent.id)
         files = await trio.to_thread.run_sync(_scan, agent, known.files if known else {})
         if known is None or known.agent is not agent or known.files != files:
             known = self._workspaces[agent.id] = _Workspace(agent, files)
         reader = audience(session_key, owner)
-        if reader not in known.prompts:
+        if (reader, window) not in known.prompts:
             texts = {name: file.text for name, file in files.items()}
             skills = [parse_skill(name, text) for name, text in texts.items() if "/" in name and text]
-            known.prompts[reader] = system_prompt(agent, reader, texts, [skill for skill in skills if skill])
-        return known.prompts[reader]
+            known.prompts[reader, window] = system_prompt(agent, reader, texts, list(filter(None, skills)), window)
+        return known.prompts[reader, window]
 
 
 def _scan(agent: Agent, known: dict[str, _File]) -> dict[str, _File]:
