@@ -1,10 +1,13 @@
 """The methods that list and change sessions, and those that describe the gateway."""
 
+import json
+
 import pytest
 
 from clawtrio.messages import Usage, text_of
 from clawtrio.testing import ScriptedModel
 from tests.support.gateway import MAIN, WRITE, Refused, shown
+from tests.support.model_servers import open_model_server
 
 
 async def test_the_list_pages_searches_and_previews(serve):
@@ -106,3 +109,21 @@ async def test_the_gateway_describes_itself(serve):
     assert [model["provider"] for model in (await client.call("models.list"))["models"]] == ["scripted"]
     assert ["/new", "/reset"] in [each["textAliases"] for each in (await client.call("commands.list"))["commands"]]
     assert [each["mode"] for each in await client.call("system-presence")] == ["cli"]
+
+
+async def test_a_summary_uses_the_sessions_key_and_is_asked_for_again_if_it_was_cut_off(serve, tmp_path):
+    (folder := tmp_path / "agents/main/agent").mkdir(parents=True)
+    profiles = {"fake:work": {"type": "api_key", "provider": "fake", "key": "sk-work-0123456789"}}
+    (folder / "auth-profiles.json").write_text(json.dumps({"profiles": profiles}))
+
+    def script(call):
+        is_cut = not call.tools and "Write at most" not in call.news
+        return call.say("Goal: to" if is_cut else "Whole.", cut_short=is_cut)
+
+    async with open_model_server(script) as server:
+        client = await (await serve(server.config())).connect()
+        await client.call("sessions.patch", key="main", authProfileOverride="fake:work")
+        await client.ask("one")
+        await client.ask("two")
+        assert (await client.call("sessions.compact", key="main"))["result"]["summary"] == "Whole."
+    assert [call.key for call in server.calls] == ["sk-work-0123456789"] * 4

@@ -214,8 +214,11 @@ class Housekeeping:
         def ask(piece: str, so_far: str | None) -> str:
             return summary_prompt(piece, so_far, focus, plan.splits_turn)
 
-        agent, models = self._core.agent(self._key), snapshot.job.models
-        return await summarise(self._core, agent, models, plan.messages, ask, plan.previous_summary, on_delta), False
+        agent, job, so_far = self._core.agent(self._key), snapshot.job, plan.previous_summary
+        summary = await summarise(
+            self._core, agent, job.models, plan.messages, ask, so_far, on_delta, profile=job.auth_profile
+        )
+        return summary, False
 
     async def _ask_hook(self, compaction: Compaction) -> str | bool | None:
         """A hook that fails or hangs is passed over."""

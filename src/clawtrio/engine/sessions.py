@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 import msgspec
 
@@ -26,6 +26,12 @@ from clawtrio.storage.rows import RowChanges, RowPage, SessionRow
 from clawtrio.transcript.entries import BranchSummaryEntry, CustomEntry, CustomMessageEntry, MessageEntry
 from clawtrio.transcript.file import new_entry_id
 from clawtrio.transcript.history import HistoryPage
+from clawtrio.transcript.source import Source
+
+if TYPE_CHECKING:
+    from clawtrio.transcript.usage import UsageTotals
+
+T = TypeVar("T")
 
 MAX_HISTORY_ROWS: Final = 1000
 
@@ -67,6 +73,14 @@ class Sessions:
         unsaved = tuple(live.claim.unsaved) if live else ()  # Taken first: what is saved meanwhile is then on disk.
         page = await self._core.storage.history(row, min(max(limit, 1), MAX_HISTORY_ROWS), before)
         return visible_page(page, unsaved)
+
+    async def read(self, row: SessionRow, reader: Callable[[Source], T]) -> T:
+        """Run `reader` in a thread, on the bytes of a session's transcript."""
+        return await self._core.storage.read(row, reader)
+
+    async def usage_by_agent(self) -> dict[str, UsageTotals]:
+        """Of all transcripts and archives. Agents that share a folder are counted once, under the first of them."""
+        return await self._core.storage.usage_by_agent()
 
     def model(self, key: str, row: SessionRow | None) -> Model | None:
         """The model that the session's next turn would ask, if any is configured."""
@@ -120,7 +134,8 @@ class Sessions:
                 left = [item.message for item in claim.branch.items if item.entry_id not in kept]
                 if summary is None and left:
                     agent = core.agent(key)
-                    summary = await summarise(core, agent, models_for(core, agent, claim.row), left, branch_prompt)
+                    models, profile = models_for(core, agent, claim.row), claim.row.auth_profile_override
+                    summary = await summarise(core, agent, models, left, branch_prompt, profile=profile)
                 session.housekeeping.cancel()
                 left_at = claim.branch.cursor or "root"
                 claim.move_to(target)

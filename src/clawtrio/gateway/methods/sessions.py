@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import uuid
+from contextlib import suppress
 from itertools import chain
 from typing import Annotated, Any, Final, Literal
 
-import trio
 from msgspec import Meta
 
 from clawtrio.engine.choices import LEVELS
@@ -26,7 +26,7 @@ MAX_PREVIEWS: Final = 100
 MAX_TREE_ENTRIES: Final = 5000
 MAX_DATA_DEPTH: Final = 64
 _WRITERS_CHOICES: Final = frozenset(("label", "category", "pinned", "archived", "unread"))
-_CHOICES: Final = _WRITERS_CHOICES | {*LEVELS, "model", "fastMode", "displayName"}
+_CHOICES: Final = _WRITERS_CHOICES | {*LEVELS, "model", "fastMode", "displayName", "authProfileOverride"}
 
 
 class Keyed(Params, frozen=True, kw_only=True):
@@ -118,9 +118,8 @@ async def list_sessions(call: Call, params: ListSessions) -> Json:
     viewer = RowViewer(engine)
     views, read = [viewer.row(row) for row in page.rows], page.rows[:MAX_PREVIEWS]
     if params.include_derived_titles:
-        titles = await trio.to_thread.run_sync(lambda: [_title(engine, row) for row in read])
-        for view, title in zip(views, titles, strict=False):
-            view |= present(derivedTitle=title)
+        for view, row in zip(views, read, strict=False):
+            view |= present(derivedTitle=await _title(engine, row))
     if params.include_last_message:
         for view in views[:MAX_PREVIEWS]:
             if items := await _last_words(engine, view["key"], 4, transcripts.PREVIEW_CHARS):
@@ -138,8 +137,10 @@ async def list_sessions(call: Call, params: ListSessions) -> Json:
     }
 
 
-def _title(engine: Engine, row: SessionRow) -> str | None:
-    return row.label or row.display_name or row.subject or transcripts.first_words(engine.config, row)
+async def _title(engine: Engine, row: SessionRow) -> str | None:
+    with suppress(ClawtrioError):
+        return row.label or row.display_name or row.subject or await engine.sessions.read(row, transcripts.first_words)
+    return None
 
 
 async def _last_words(engine: Engine, key: str, limit: int, max_chars: int) -> list[Json]:
@@ -247,7 +248,8 @@ async def fork(call: Call, params: Fork) -> Json:
 async def tree(call: Call, params: ShowTree) -> Json:
     row = await _existing(call.engine, params.full(call.engine))
     limit = min(params.limit, MAX_TREE_ENTRIES)
-    return {"key": row.key, **await trio.to_thread.run_sync(transcripts.branch_tree, call.engine.config, row, limit)}
+    view = await call.engine.sessions.read(row, lambda source: transcripts.branch_tree(source, limit))
+    return {"key": row.key, **view}
 
 
 async def append(call: Call, params: Append) -> Json:
