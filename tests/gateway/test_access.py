@@ -309,3 +309,9 @@ async def test_tls(serve, tmp_path):
     assert b"HTTP" not in await served.raw(served.request_bytes("GET", "/healthz"))
     client = await (await served.open(tls=ssl.create_default_context(cafile=tmp_path / "cert.pem"))).greet()
     assert shown(await client.ask("hello")) == "Private"
+
+
+@pytest.mark.parametrize("header", ["Forwarded", "X-Forwarded-Port", "X-Forwarded-Server", "Via", "CF-Connecting-IP"])
+async def test_any_sign_of_a_proxy_makes_a_client_one_from_elsewhere(serve, header):
+    with pytest.raises(Refused, match="device identity required"):
+        await (await serve()).connect({header: "1"})

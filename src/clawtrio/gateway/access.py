@@ -22,7 +22,7 @@ from clawtrio.gateway.secret import SharedSecret
 log = logging.getLogger("clawtrio.gateway")
 
 MAX_WATCHED_ADDRESSES: Final = 10_000
-_PROXY_HEADERS: Final = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+_PROXY_HEADERS: Final = ("forwarded", "x-forwarded-", "x-real-ip", "via", "cf-connecting-ip", "true-client-ip")
 
 
 class Peer(Struct, frozen=True):
@@ -31,7 +31,7 @@ class Peer(Struct, frozen=True):
 
     @classmethod
     def of(cls, address: str, headers: Mapping[str, str]) -> Peer:
-        return cls(address, any(name in headers for name in _PROXY_HEADERS))
+        return cls(address, any(name.startswith(_PROXY_HEADERS) for name in headers))
 
     @property
     def is_local(self) -> bool:
