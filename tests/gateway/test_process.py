@@ -17,7 +17,8 @@ from clawtrio.errors import Unavailable
 from clawtrio.gateway.process import first_lines
 from clawtrio.logs import LineFormatter
 from clawtrio.testing import ScriptedModel
-from tests.support.gateway import TOKEN, command_line, open_process, open_served, shown
+from tests.support.gateway import TOKEN, Device, command_line, open_process, open_served, shown
+from tests.support.model_servers import open_model_server
 
 
 async def run(state_dir, *arguments):
@@ -120,3 +121,20 @@ def test_a_log_line_holds_no_secret_and_cannot_be_forged(tmp_path, log_format):
     assert TOKEN not in line
     assert line.isprintable()
     assert json.loads(line)["count"] == 2 if log_format == "json" else line.endswith("count=2")
+
+
+async def test_all_that_a_gateway_stores_is_private(tmp_path):
+    def script(call):
+        return call.use("memory_search", query="tea") if "recall" in call.news else call.say("ok")
+
+    async with open_model_server(script) as server, open_process(tmp_path, server.config()) as running:
+        given = {tmp_path / "openclaw.json", tmp_path / "gateway.log"}
+        client = await running.connect(device=Device())
+        for text in ("hi", "recall", "/compact", "/fork copy", "/new"):
+            await client.ask(text)
+        await client.call("usage.summary")
+        running.process.terminate()
+        await running.process.wait()
+    modes = {path: path.stat().st_mode & 0o777 for path in set(tmp_path.rglob("*")) - given}
+    assert len(modes) > 10
+    assert modes == {path: 0o700 if path.is_dir() else 0o600 for path in modes}

@@ -84,7 +84,8 @@ class Client:
 def note_port(config: Config, url: str) -> None:
     """Tell commands where this process listens, which need not be where the config says."""
     with suppress(OSError):
-        (config.own_dir / "port").write_text(f"{os.getpid()} {urlsplit(url).port}\n")
+        (path := config.own_dir / "port").touch(mode=0o600)
+        path.write_text(f"{os.getpid()} {urlsplit(url).port}\n")
 
 
 def noted_port(config: Config, pid: int) -> int:

@@ -250,6 +250,7 @@ def _save(cache_path: Path, checkpoint: _Checkpoint) -> None:
     with suppress(OSError, OverflowError):
         cache_path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
+            draft.touch(mode=0o600)
             draft.write_bytes(msgspec.msgpack.encode(checkpoint))
             draft.replace(cache_path)
         finally:
