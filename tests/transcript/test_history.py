@@ -123,3 +123,12 @@ def test_branch_points_are_the_entries_with_several_children():
             assert branch.first_id in forward.path(branch.tip_id)
             assert branch.active == (branch.first_id in forward.path())
         assert read_tree(source_of(*entries), 2) == points[:2]
+
+
+def test_a_page_is_bounded_in_bytes_and_its_cursor_leads_to_the_rest(monkeypatch):
+    source = source_of(said("a", None), said("b", "a"), said("c", "b"))
+    monkeypatch.setattr("clawtrio.transcript.history.PAGE_BYTES", 1)
+    pages = [read_history(source, 200)]
+    while pages[-1].before:
+        pages.append(read_history(source, 200, pages[-1].before))
+    assert [[row.entry_id for row in page.rows] for page in pages] == [["c"], ["b"], ["a"]]

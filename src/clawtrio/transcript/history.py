@@ -26,6 +26,8 @@ from clawtrio.transcript.scanner import (
 from clawtrio.transcript.source import Source, open_source
 from clawtrio.transcript.tree import Tree
 
+PAGE_BYTES = 8 * 2**20
+
 
 class HistoryRow(Struct, frozen=True):
     entry_id: str
@@ -41,16 +43,17 @@ class HistoryPage(Struct, frozen=True):
 
 
 def read_history(source: Source, limit: int, before: str | None = None) -> HistoryPage:
-    """The last `limit` messages of the active branch, or those before an earlier page."""
+    """The last `limit` messages of the active branch, or those before an earlier page. Fewer if they are huge."""
     if limit < 1:
         raise InvalidRequest("A page of history has at least one message.")
     tree = Tree(source)
     rows: list[HistoryRow] = []
-    oldest = None
+    oldest, size = None, 0
     for line in _earlier(tree, before):
         if line.id is None or (message := stored_message(line)) is None:
             continue
-        if len(rows) == limit:
+        size += len(line.raw)
+        if len(rows) == limit or (rows and size > PAGE_BYTES):
             return HistoryPage(rows[::-1], oldest)
         rows.append(HistoryRow(line.id, message))
         oldest = f"{line.end}:{line.id}"
