@@ -12,9 +12,7 @@ from clawtrio.config.resolved import Config
 
 if TYPE_CHECKING:
     from clawtrio.gateway.client import Client
-    from clawtrio.gateway.hub import Gateway
-
-    Service = Callable[[Gateway], AbstractAsyncContextManager[object]]
+    from clawtrio.gateway.opening import Service
 
 T = TypeVar("T")
 
@@ -64,8 +62,8 @@ async def reach(config: Config, service: Service | None = None, *, with_events: 
         async with running_gateway(config, with_events=with_events) as client:
             yield client
     else:
-        from clawtrio.cli.private_gateway import open_private_gateway
         from clawtrio.gateway.client import open_client
+        from clawtrio.gateway.opening import open_private_gateway
 
         async with (
             open_private_gateway(config, service) as private,
@@ -76,7 +74,8 @@ async def reach(config: Config, service: Service | None = None, *, with_events: 
 
 def running_gateway(config: Config, *, with_events: bool = False) -> AbstractAsyncContextManager[Client]:
     """Raises `Disconnected` if there is none, without trying a port that another program may have by now."""
-    from clawtrio.gateway.client import Disconnected, noted_port, open_client
+    from clawtrio.gateway.client import Disconnected, open_client
+    from clawtrio.gateway.port import noted_port
 
     if pid := gateway_pid(config):
         return open_client(config, noted_port(config, pid), with_events=with_events)

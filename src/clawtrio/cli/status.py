@@ -61,7 +61,7 @@ def command(config: Config, check: bool, as_json: bool) -> int:
 def _gateway(config: Config) -> dict[str, Any]:
     if not (pid := gateway_pid(config)):
         return {"running": False, "reachable": False}
-    from clawtrio.gateway.client import noted_port
+    from clawtrio.gateway.port import noted_port
 
     about = {"running": True, "pid": pid, "port": noted_port(config, pid)}
     try:

@@ -68,6 +68,7 @@ class _Loader:
             self._local | self._environ, lambda key, text: self._warnings.append(f"{locate(self.root, key)} {text}.")
         )
         secrets.substitute(self.root)
+        _list_agent_entries(_table(self.root, "agents"))
         providers = _table(self.root, "secrets").get("providers")
         builder = Builder(lambda key, value: secrets.reveal(key, value, providers, self._expand))
 
@@ -203,6 +204,21 @@ class _Loader:
             tools=tools,
             settings=entry,
         )
+
+
+def _list_agent_entries(agents: Table) -> None:
+    """OpenClaw 2026.9 keeps agents by id in `entries`. Passed over, their restrictions would not hold."""
+    entries = _table(agents, "entries")
+    if not entries:
+        return
+    if agents.get("list"):
+        raise BadValue(("agents", "entries"), "cannot stand beside agents.list")
+    listed = []
+    for name in sorted(entries, key=lambda name: name != keys.DEFAULT_AGENT):
+        listed.append(entry := _table(entries, name))
+        entry.put("id", name, entries.sources[name])
+    agents.put("list", listed, agents.sources["entries"])
+    del agents["entries"]
 
 
 def _table(node: Any, *names: str) -> Table:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import os
 import socket
 import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
-from urllib.parse import urlsplit
 
 import msgspec
 import trio
@@ -79,21 +77,6 @@ class Client:
         self._publish.close()
         for waiter in self._waiting.values():
             waiter.close()
-
-
-def note_port(config: Config, url: str) -> None:
-    """Tell commands where this process listens, which need not be where the config says."""
-    with suppress(OSError):
-        (path := config.own_dir / "port").touch(mode=0o600)
-        path.write_text(f"{os.getpid()} {urlsplit(url).port}\n")
-
-
-def noted_port(config: Config, pid: int) -> int:
-    with suppress(OSError, ValueError):
-        noted_by, port = map(int, (config.own_dir / "port").read_text().split())
-        if noted_by == pid:
-            return port
-    return config.gateway.port
 
 
 @asynccontextmanager

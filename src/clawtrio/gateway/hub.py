@@ -117,10 +117,11 @@ class HttpRoute:
 
 
 class Gateway:
-    def __init__(self, engine: Engine, access: Access, devices: Devices, nursery: trio.Nursery, url: str) -> None:
+    def __init__(self, engine: Engine, access: Access, devices: Devices, nursery: trio.Nursery, port: int) -> None:
         self.engine, self.config = engine, engine.config
         self.access, self.devices, self.nursery = access, devices, nursery
-        self.url = url
+        self.port = port
+        self.url = f"{'https' if self.config.gateway.tls.enabled else 'http'}://127.0.0.1:{port}/"
         """Of the web page, as this machine reaches it."""
         self.methods: dict[str, Method[Any]] = {}
         self.routes: list[HttpRoute] = []
@@ -132,6 +133,9 @@ class Gateway:
         self.on_accepted: dict[str, list[Callable[[], None]]] = {}
         """By run id, what is called before the run's first event goes out."""
         self.usage_lock = trio.Lock()
+        self.announce = engine.nodes.everywhere("gateway event", self._announce)
+        """`broadcast`, to the operators of every node. Not for the engine's events, which reach every node anyway."""
+        devices.watchers.append(self.dismiss_removed)
         self._onlookers: dict[Wire, None] = {}
         self._is_going_round = False
 
@@ -143,6 +147,15 @@ class Gateway:
 
     def add_events(self, *names: str, scope: str = READ) -> None:
         self.events.update(dict.fromkeys(names, scope))
+
+    def dismiss_removed(self) -> None:
+        for operator in self.operators:
+            if operator.device_id and not self.devices.paired(operator.device_id):
+                operator.wire.close(1008, "device removed")
+
+    def _announce(self, event: str, payload: Any) -> None:
+        if event in self.events:
+            self.broadcast(event, payload)
 
     def broadcast(self, event: str, payload: object, to: Iterable[Operator] | None = None) -> None:
         """Send an event to all who have its scope, or to those of `to` who have. It never waits."""

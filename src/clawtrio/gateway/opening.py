@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from importlib import import_module
 from typing import Any, Final
 
 import trio
+from msgspec import structs
 
 from clawtrio.config.resolved import Config
+from clawtrio.config.settings import GatewaySettings
 from clawtrio.engine.opening import open_engine
 from clawtrio.gateway import pages
 from clawtrio.gateway.access import Access, is_loopback
@@ -19,9 +21,10 @@ from clawtrio.gateway.hub import Gateway
 from clawtrio.gateway.listener import Listener, bound_sockets, tls_context
 from clawtrio.gateway.methods import approvals, chat, history, sessions, system
 from clawtrio.gateway.monitoring import Monitor
+from clawtrio.gateway.port import note_port
 from clawtrio.gateway.protocol import PAIRING, TICK_S
 from clawtrio.gateway.relay import Relay
-from clawtrio.gateway.secret import ensure_secret
+from clawtrio.gateway.secret import agree_on_secret, ensure_secret
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.storage.local.threads import on_disk
 
@@ -37,6 +40,8 @@ to add methods, routes, events, tools and channels, and is left before the engin
 
 GOODBYE_S: Final = 0.5
 
+Service = Callable[[Gateway], AbstractAsyncContextManager[object]]
+
 
 @asynccontextmanager
 async def open_gateway(config: Config, **engine_options: Any) -> AsyncIterator[Gateway]:
@@ -44,37 +49,59 @@ async def open_gateway(config: Config, **engine_options: Any) -> AsyncIterator[G
 
     Whatever can keep the gateway from starting is raised before a turn from an earlier run resumes.
     """
+    wanted = [import_module(module).open_service for module, is_wanted in SERVICES.items() if is_wanted(config)]
+    async with _serving(config, [serve_channels, *wanted], engine_options) as gateway:
+        gateway.engine.start()
+        yield gateway
+        await _say_goodbye(gateway)
+
+
+@asynccontextmanager
+async def open_private_gateway(config: Config, service: Service | None) -> AsyncIterator[Config]:
+    """A gateway for one command, so that a change is made by the same methods whether or not a real one runs.
+
+    It has a free loopback port, and runs no turn, channel or schedule. Yields the config that leads to it.
+    """
+    private = structs.replace(config, gateway=GatewaySettings(port=0))
+    async with _serving(private, [service] if service else [], {}) as gateway:
+        yield structs.replace(config, gateway=GatewaySettings(port=gateway.port))
+
+
+@asynccontextmanager
+async def _serving(
+    config: Config, services: Sequence[Service], engine_options: Mapping[str, Any]
+) -> AsyncIterator[Gateway]:
+    """Its engine is paused. No client is served before the caller's next `await`."""
     tls = await trio.to_thread.run_sync(tls_context, config) if config.gateway.tls.enabled else None
     async with AsyncExitStack() as stack:
         sockets = stack.enter_context(bound_sockets(config))
         engine = await stack.enter_async_context(open_engine(config=config, paused=True, **engine_options))
         secret = await on_disk(ensure_secret, config)
+        if engine.nodes.are_several:
+            secret = await agree_on_secret(secret, engine.records)
         devices = Devices(engine, secret.value)
         await devices.load()
         engine.check_rights("device", devices.rights_now)
 
         loopback_only = all(is_loopback(each.getsockname()[0]) for each in sockets)
         access = Access(config.gateway, secret, loopback_only=loopback_only)
-        url = f"{'https' if tls else 'http'}://127.0.0.1:{sockets[0].getsockname()[1]}/"
-        gateway = Gateway(engine, access, devices, await stack.enter_async_context(open_plain_nursery()), url)
+        nursery = await stack.enter_async_context(open_plain_nursery())
+        gateway = Gateway(engine, access, devices, nursery, port=sockets[0].getsockname()[1])
         relay, monitor = Relay(gateway), Monitor(gateway)
         stack.enter_context(engine.listen(relay.forward))
-        stack.enter_context(engine.listen(monitor.count))
+        stack.enter_context(engine.listen(monitor.count, own=True))
         gateway.add_methods(*chat.METHODS, *history.METHODS, *sessions.METHODS, *approvals.METHODS, *system.METHODS)
         gateway.add_events("device.pair.requested", "device.pair.resolved", scope=PAIRING)
         gateway.add_routes(*monitor.routes, *(pages.ROUTES if config.gateway.control_ui.enabled else ()))
-        await stack.enter_async_context(serve_channels(gateway))
-        for module, is_configured in SERVICES.items():
-            if is_configured(config):
-                await stack.enter_async_context(import_module(module).open_service(gateway))
+        for service in services:
+            await stack.enter_async_context(service(gateway))
+        await on_disk(note_port, config, gateway.port)
 
-        engine.start()
         serving = await stack.enter_async_context(open_plain_nursery())
         serving.start_soon(Listener(gateway, tls).serve, sockets)
         serving.start_soon(relay.tell_subscribers)
         serving.start_soon(_tick, gateway)
         yield gateway
-        await _say_goodbye(gateway)
 
 
 async def _tick(gateway: Gateway) -> None:

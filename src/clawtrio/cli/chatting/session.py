@@ -19,7 +19,7 @@ from clawtrio.cli.output import say
 from clawtrio.cli.reach import gateway_pid, running_gateway
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ClawtrioError, Unavailable
-from clawtrio.gateway.client import Client, Disconnected, note_port
+from clawtrio.gateway.client import Client, Disconnected
 from clawtrio.gateway.protocol import Json
 from clawtrio.nursery import open_plain_nursery
 
@@ -61,11 +61,10 @@ async def _some_gateway(config: Config) -> AsyncIterator[bool]:
     _log_to_file(config)
     async with AsyncExitStack() as stack:
         try:
-            gateway = await stack.enter_async_context(open_gateway(config))
+            await stack.enter_async_context(open_gateway(config))
         except Unavailable:  # The port is taken. Any other cause comes up again.
             anywhere = structs.replace(config, gateway=structs.replace(config.gateway, port=0))
-            gateway = await stack.enter_async_context(open_gateway(anywhere))
-        note_port(config, gateway.url)
+            await stack.enter_async_context(open_gateway(anywhere))
         yield True
 
 
