@@ -132,6 +132,13 @@ class Engine:
         """Before a turn from before a restart runs, ask `check` about senders whose id begins `<sender_kind>:`."""
         self._core.rights_checks[sender_kind] = check
 
+    def still_has_rights(self, sender: Sender, session_key: str, route: Route) -> bool:
+        """Ask the check of `check_rights` about a sender who has left work for later."""
+        check = self._core.rights_checks.get(sender.id.partition(":")[0])
+        message = Inbound(run_id="", session_key=session_key, text="", accepted_at=0, sender=sender, route=route)
+        now = check(message) if check else sender
+        return now is not None and now.owner >= sender.owner
+
     def start(self) -> None:
         """Let turns run. Needed only after `open_engine(paused=True)`."""
         self._core.unpaused.set()
