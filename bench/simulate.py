@@ -9,6 +9,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from tests.support.simulation import simulate
+from tests.support.simulation_background import BackgroundSimulation
 
 
 def main():
@@ -17,11 +18,12 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first of them")
     parser.add_argument("--failures", type=int, default=1, help="stop after this many seeds have failed")
     parser.add_argument("--replay", type=int, metavar="SEED", help="run this seed alone, and print its trace")
+    parser.add_argument("--background", action="store_true", help="with cron jobs, heartbeats and subagents")
     options = parser.parse_args()
     seeds = range(options.first, options.first + options.seeds) if options.replay is None else [options.replay]
     counts, failures, done = Counter(), 0, 0
     for seed in seeds:
-        judge = simulate(seed)
+        judge = simulate(seed, kind=BackgroundSimulation if options.background else None)
         counts += judge.counts
         done += 1
         if options.replay is not None:
@@ -29,7 +31,8 @@ def main():
                 print(f"{time_s:8.3f}", *filter(None, words))
         if judge.violations:
             failures += 1
-            print(f"FAILED: {judge.violations[0]}\n  python bench/simulate.py --replay {seed}", flush=True)
+            again = f"python bench/simulate.py {'--background ' * options.background}--replay {seed}"
+            print(f"FAILED: {judge.violations[0]}\n  {again}", flush=True)
             if failures == options.failures:
                 break
         if done % 1000 == 0:

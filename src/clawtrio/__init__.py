@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from clawtrio.channels.api import Channel as Channel
     from clawtrio.channels.api import Incoming as Incoming
     from clawtrio.channels.opening import open_channels as open_channels
+    from clawtrio.automation.opening import open_automation as open_automation
     from clawtrio.engine.core import Compaction as Compaction
     from clawtrio.engine.engine import Engine as Engine
     from clawtrio.engine.opening import open_engine as open_engine
@@ -35,6 +36,7 @@ _MODULES = ("errors", "events", "messages")
 _HOMES = {
     **dict.fromkeys(("Channel", "Incoming"), "channels.api"),
     "open_channels": "channels.opening",
+    "open_automation": "automation.opening",
     "Compaction": "engine.core",
     "Engine": "engine.engine",
     "open_engine": "engine.opening",

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from clawtrio.clock import iso_time
-from clawtrio.envelope import TurnOptions
+from clawtrio.envelope import Sender, TurnOptions
 from clawtrio.errors import InvalidRequest, ModelError
 from clawtrio.events import Started
 from clawtrio.testing import call
@@ -199,6 +199,16 @@ async def test_a_guest_who_is_given_cron_stays_a_guest_in_their_own_chat(world):
     held = await world.next_call()
     assert "exec" not in tool_names(held)
     assert "other than your owner" in held.request.system
+
+
+async def test_a_job_stops_running_when_its_maker_is_no_longer_the_owner(world):
+    await world.start()
+    spec = {"schedule": {"everyMs": 10_000}, "payload": {"message": "look"}}
+    job = await world.automation.jobs.add(spec, Sender(id=GUEST.id, owner=True))
+    (await world.next_call()).answer("ok")
+    world.engine.check_rights("chat", lambda _: GUEST)
+    assert not await world.maybe_call(15)
+    assert await history(world, job) == ["ok", "error"]
 
 
 def theirs(job_id, **more):

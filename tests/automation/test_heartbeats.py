@@ -82,6 +82,23 @@ async def test_one_from_before_a_restart_is_not_resumed(world):
     assert not await world.maybe_call(30)
 
 
+async def test_a_subagent_that_it_began_is_resumed(world):
+    await start(world)
+    world.model.steps += [call("sessions_spawn", task="dig")]
+    await trio.sleep(61)
+    await world.restart()
+    assert "dig" in (await world.next_call(1)).news
+
+
+@pytest.mark.parametrize("settings", [{"target": "none"}, {"directPolicy": "block"}, {"target": "other"}])
+async def test_an_alert_may_be_kept_from_the_last_chat(world, settings):
+    await start(world, **settings)
+    await world.turn("hello", "NO_REPLY", route=CHAT)
+    (await world.next_call(61)).answer("An alert.")
+    await trio.sleep(1)
+    assert not world.delivered
+
+
 async def test_failures_slow_it_down(world):
     world.model.otherwise = ModelError("No credit.", "bad_request")
     await start(world)

@@ -30,10 +30,10 @@ SETTLING_S = 600
 SCRATCH = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
 
-def simulate(seed, actors=ACTORS):
+def simulate(seed, actors=ACTORS, kind=None):
     """Returns the judge, with its `violations`, its `trace` and its `counts` of what happened."""
     with tempfile.TemporaryDirectory(dir=SCRATCH) as folder, ExitStack() as stack:
-        simulation = Simulation(seed, Path(folder, "state"), actors)
+        simulation = (kind or Simulation)(seed, Path(folder, "state"), actors)
         # Trio's hook for this purpose, which pytest-trio uses too.
         stack.enter_context(mock.patch.object(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True))
         stack.enter_context(mock.patch.object(trio._core._run, "_r", random.Random(seed)))

@@ -23,12 +23,12 @@ ROUTES = (Route(), Route(), Route(), Route(channel="chat", to="A"), Route(channe
 WINDOW = 40_000
 
 
-def actor(ticks_apart, share_of_seeds=0.5):
+def actor(ticks_apart, share_of_seeds=0.5, to=ACTORS):
     """Each seed leaves some actors out, or the busiest would always hide what the others do."""
 
     def add(function):
         function.ticks_apart, function.share_of_seeds = ticks_apart, share_of_seeds
-        ACTORS.append(function)
+        to.append(function)
         return function
 
     return add

@@ -257,7 +257,7 @@ class Judge:
             marks = [mark for each in messages if each["role"] == "user" for mark in MARK.findall(str(each["content"]))]
             times_stored.update(marks)
             blocks = [block for each in messages if each["role"] == "assistant" for block in each["content"]]
-            calls |= {block["arguments"]["number"] for block in blocks if block["type"] == "toolCall"}
+            calls |= {block["arguments"].get("number") for block in blocks if block["type"] == "toolCall"}
             in_line = [int(mark[1:]) for mark in marks if not self._may_be_out_of_order(mark)]
             self.require(in_line == sorted(in_line), f"Out of order: {in_line}")
         self.require(self._tools_run <= calls, f"Tool calls ran and were not stored: {self._tools_run - calls}")

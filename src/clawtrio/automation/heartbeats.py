@@ -30,6 +30,7 @@ from clawtrio.errors import ClawtrioError, InvalidRequest
 log = logging.getLogger("clawtrio.automation")
 
 SENDER: Final = Sender(id="heartbeat", owner=True)
+RUN_PREFIX: Final = "heartbeat:"
 PROMPT: Final = f"[Heartbeat] Do what HEARTBEAT.md asks for now. If there is nothing to tell, reply {HEARTBEAT_OK}."
 BUSY_RETRY_S: Final = 15
 MAX_BACKOFF_MS: Final = 6 * 3_600_000
@@ -95,7 +96,7 @@ class Heartbeats:
     async def start(self, keeps_time: bool) -> None:
         engine = self._engine
         for state in list(engine.turns.pending()):
-            if (turn := engine.turns.handle(state.run_id)) and turn.message.sender == SENDER:
+            if (turn := engine.turns.handle(state.run_id)) and turn.run_id.startswith(RUN_PREFIX):
                 await self._give_way(turn)  # People's turns may have been recovered behind it.
         for agent_id, settings in self.settings.items():
             self._zones[agent_id] = await _zone(engine.config.agent(agent_id), settings.active_hours)
@@ -158,7 +159,7 @@ class Heartbeats:
         engine, home = self._engine, home_session(self._engine.config, agent.id, settings.session)
         key = engine.sessions.key(f"{keys.main_key(agent.id)}:heartbeat") if settings.isolated_session else home
         target = Target(channel=settings.target, to=settings.to, account_id=settings.account_id)
-        route = Route() if settings.target.lower() == "none" else await route_to(engine, target, home)
+        route = await route_to(engine, target, home) if _may_deliver(settings, home) else Route()
         if settings.isolated_session and self._has_room(key) and await engine.sessions.get(key):
             await engine.sessions.reset(key)
         if not self._has_room(key):
@@ -169,7 +170,8 @@ class Heartbeats:
             timeout_s=settings.timeout_seconds,
             ack_max_chars=settings.ack_max_chars,
         )
-        turn = engine.post(key, settings.prompt or PROMPT, sender=SENDER, route=route, options=options)
+        run_id = f"{RUN_PREFIX}{agent.id}:{engine.clock()}"
+        turn = engine.post(key, settings.prompt or PROMPT, run_id=run_id, sender=SENDER, route=route, options=options)
         self._running[key] = turn
         try:
             return await turn.outcome()
@@ -191,6 +193,12 @@ async def _zone(agent: Agent, hours: ActiveHours | None) -> tzinfo | None:
         except InvalidRequest as error:
             log.warning("heartbeat.activeHours.timezone is left aside. %s", error)
     return None if name == "local" else agent.timezone
+
+
+def _may_deliver(settings: Heartbeat, home: str) -> bool:
+    """With direct chats blocked, only a group's own session is known to lead to none."""
+    leads_to_group = keys.chat_type(home) != "direct" and not settings.to
+    return settings.target.strip().lower() != "none" and (settings.direct_policy == "allow" or leads_to_group)
 
 
 def _has_work(workspace: Path, settings: Heartbeat) -> bool:

@@ -114,9 +114,9 @@ def title_from(text: str) -> str:
 
 
 def announcement(task: Task, outcome: Outcome) -> Task | None:
-    """The turn that tells the asker how a task ended."""
+    """The turn that tells the asker how a task ended. A person who has stopped one knows."""
     asker, status = task.asker, status_of(outcome)
-    if asker is None or outcome.text.strip() == ANNOUNCE_SKIP:
+    if asker is None or outcome.reason == "user" or outcome.text.strip() == ANNOUNCE_SKIP:
         return None
     if task.kind != "subagent" and outcome.status == "silent":
         return None

@@ -202,7 +202,13 @@ class Tasks:
 
     def _post(self, task: Task) -> Turn:
         return self._engine.post(
-            task.session_key, task.text, run_id=task.id, sender=task.sender, route=task.route, options=task.options
+            task.session_key,
+            task.text,
+            run_id=task.id,
+            sender=task.sender,
+            route=task.route,
+            options=task.options,
+            commands=False,
         )
 
     def _outcome(self, task: Task, status: Status, reason: str) -> Outcome:

@@ -282,6 +282,7 @@ class Heartbeat(Section, frozen=True):
     target: str = "none"
     to: str | None = None
     account_id: str | None = None
+    direct_policy: Literal["allow", "block"] = "allow"
     ack_max_chars: Count = 300
     timeout_seconds: Seconds = 600
     active_hours: ActiveHours | None = None

@@ -12,6 +12,7 @@ from clawtrio.config.resolved import Config
 from clawtrio.engine.choices import checked_level
 from clawtrio.engine.engine import Engine
 from clawtrio.envelope import Route, TurnOptions
+from clawtrio.errors import InvalidRequest
 
 DEFAULT_TIMEOUT_S: Final = 3600
 
@@ -57,6 +58,8 @@ async def task_for(engine: Engine, job: Job, due_ms: int, not_before_ms: int = 0
     payload, delivery = job.payload, job.delivery or Delivery(mode="announce")
     announces = delivery.mode == "announce"
     route = await route_to(engine, delivery, home) if announces else Route()
+    if not engine.still_has_rights(job.maker, home, route):
+        raise InvalidRequest("Whoever made this job no longer has the rights that it was made with.")
     return Task(
         id=run_id(job, due_ms),
         kind="cron",

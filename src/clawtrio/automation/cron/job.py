@@ -82,16 +82,16 @@ class Job(Record, frozen=True, kw_only=True):
         return self.session_target == "isolated"
 
 
-class Run(Record, frozen=True, kw_only=True):
+class Run(Record, frozen=True, kw_only=True, tag_field="action", tag="finished"):
     """A line of a job's history."""
 
     ts: int
     job_id: str
-    action: Literal["finished"]
     status: RunStatus
     run_id: str
     run_at_ms: int
     duration_ms: int
+    completion_status: Literal["succeeded"] | None = None
     session_key: str | None = None
     summary: str | None = None
     error: str | None = None
@@ -157,11 +157,11 @@ def run_of(state: TaskState) -> Run:
     return Run(
         ts=ended,
         job_id=state.source_id or "",
-        action="finished",
         status=status,
         run_id=state.id,
         run_at_ms=began,
         duration_ms=max(ended - began, 0),
+        completion_status="succeeded" if status == "ok" else None,
         session_key=state.child_session_key,
         summary=state.terminal_summary,
         error="cancelled" if status == "skipped" else state.error,

@@ -27,6 +27,8 @@ from clawtrio.errors import InvalidRequest
 log = logging.getLogger("clawtrio.automation")
 
 LATE_MS: Final = 60_000
+START_GAP_S: Final = 0.025
+"""Between two starts, so that a crowd of quick jobs leaves most of the processor and the disk to people."""
 _ISOLATED: Final = ""
 
 
@@ -41,6 +43,7 @@ class Scheduler:
         self._running: dict[str, str] = {}
         """By job, the id of its task."""
         self._sleep, self._wake_at_ms = trio.CancelScope(), math.inf
+        self._started_s = -math.inf
         self.jobs.watchers.append(lambda change: self._wake_for(change.job.id))
         tasks.concluders["cron"] = self._conclude
         tasks.watchers.append(self._tell_of_start)
@@ -127,7 +130,8 @@ class Scheduler:
             del self._workers[line], self._lines[line]
 
     async def _fire(self, job_id: str, due_ms: int, is_late: bool) -> OpenTask | None:
-        await trio.lowlevel.checkpoint()
+        self._started_s = max(self._started_s + START_GAP_S, trio.current_time())
+        await trio.sleep_until(self._started_s)
         job = self.jobs.by_id.get(job_id)
         if job is None or job.state.next_run_at_ms != due_ms or job.id in self._running:
             return None
@@ -138,7 +142,7 @@ class Scheduler:
             defers = job.session_target == "main" and job.wake_mode == "next-heartbeat"
             beat_ms = self._heartbeats.next_at(agent_of(self._engine.config, job)) if defers else None
             return await self._start(job, due_ms, beat_ms or 0)
-        except InvalidRequest as error:  # Its agent has left the config.
+        except InvalidRequest as error:  # Its agent has left the config, or its maker has lost their rights.
             await self._pass_over(job, due_ms, "error", str(error))
             return None
 
@@ -156,18 +160,8 @@ class Scheduler:
     async def _pass_over(self, job: Job, due_ms: int, status: RunStatus, why: str) -> None:
         log.info("The job %r did not run. %s", job.name, why)
         now, passed = self._engine.clock(), run_id(job, due_ms)
-        await self.jobs.record(
-            Run(
-                ts=now,
-                job_id=job.id,
-                action="finished",
-                status=status,
-                run_id=passed,
-                run_at_ms=due_ms,
-                duration_ms=0,
-                error=why,
-            )
-        )
+        run = Run(ts=now, job_id=job.id, status=status, run_id=passed, run_at_ms=due_ms, duration_ms=0, error=why)
+        await self.jobs.record(run)
 
     async def _conclude(self, entry: OpenTask) -> None:
         run = run_of(entry.state)

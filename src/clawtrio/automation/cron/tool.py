@@ -60,7 +60,7 @@ class CronTool:
 
     async def _on_job(self, context: ToolContext, action: str, job: Job, patch: Spec) -> object:
         if action == "get":
-            return to_builtins(self._scheduler.shown(job))
+            return {name: value for name, value in to_builtins(self._scheduler.shown(job)).items() if name != "maker"}
         if action == "runs":
             return (await self._scheduler.runs(job.id))[:MAX_RUNS] or "It has not run yet."
         if action == "remove":
