@@ -1,16 +1,21 @@
 """A PostgreSQL server of the tests' own, on loopback, in a temporary folder."""
 
+import inspect
 import itertools
 import os
 import pwd
+import re
 import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
+import trio
 
 PASSWORD = "s3cret-of-the-tests"
 
@@ -62,7 +67,7 @@ def sql(url, statement, *values):
 
     with psycopg.connect(url, autocommit=True, options="-c search_path=clawtrio") as connection:
         cursor = connection.execute(statement, values or None)
-        return cursor.fetchall() if cursor.description else None
+        return cursor.fetchall() if cursor.description is not None else None
 
 
 @contextmanager
@@ -89,3 +94,52 @@ def database_url(postgres):
     """Of a database that has nothing of clawtrio's in it."""
     sql(url := postgres.url("postgres"), "DROP SCHEMA IF EXISTS clawtrio CASCADE")
     return url
+
+
+async def until(condition, within_s=20):
+    """Wait for news from another node. Returns what `condition` gives then."""
+    with trio.fail_after(within_s):
+        while not (found := await result if inspect.isawaitable(result := condition()) else result):
+            await trio.sleep(0.005)
+    return found
+
+
+class Cable:
+    """A node's way to the server, which can stop carrying bytes as a lost network does, or drop its connections."""
+
+    def __init__(self, url):
+        self._target, self._is_whole, self._scopes = urlsplit(url), trio.Event(), set()
+        self._is_whole.set()
+
+    async def lay(self, nursery):
+        """Returns the URL that leads through it."""
+        [listener] = await nursery.start(partial(trio.serve_tcp, self._carry, 0, host="127.0.0.1"))
+        return self._target.geturl().replace(f":{self._target.port}/", f":{listener.socket.getsockname()[1]}/")
+
+    def stall(self):
+        self._is_whole = trio.Event()
+
+    def mend(self):
+        self._is_whole.set()
+
+    def drop(self):
+        for scope in self._scopes:
+            scope.cancel()
+
+    async def _carry(self, near):
+        async def pump(source, sink):
+            with suppress(trio.BrokenResourceError):
+                async for data in source:
+                    await self._is_whole.wait()
+                    await sink.send_all(data)
+            nursery.cancel_scope.cancel()
+
+        async with await trio.open_tcp_stream("127.0.0.1", self._target.port) as far, trio.open_nursery() as nursery:
+            self._scopes.add(nursery.cancel_scope)
+            nursery.start_soon(pump, near, far)
+            nursery.start_soon(pump, far, near)
+
+
+def said(text):
+    """What a model was shown, without the times that stand before people's messages."""
+    return re.sub(r"\[\w{3} \d{4}-[^]]*\] ", "", text)

@@ -13,6 +13,7 @@ from clawtrio.engine.core import Core, RightsCheck
 from clawtrio.engine.delivery import Courier
 from clawtrio.engine.intake import Intake
 from clawtrio.engine.ledger import Listener
+from clawtrio.engine.nodes import Nodes
 from clawtrio.engine.run import StopReason
 from clawtrio.engine.session import BusySessions
 from clawtrio.engine.sessions import Sessions
@@ -32,7 +33,7 @@ class Engine:
         self.config, self.clock = core.config, core.clock
         self.sessions, self.turns = Sessions(core, self._busy), Turns(core, self._busy)
         self.approvals, self.models, self.records = core.approvals, core.models, core.storage.records
-        self.delivery = core.delivery
+        self.delivery, self.nodes = core.delivery, Nodes()
         self._intake = Intake(core, self._busy, self.sessions)
 
     @property
@@ -108,9 +109,12 @@ class Engine:
         async with self.sessions._in_line(session_key) as session:
             return await session.abort(by, run_id, reason)
 
-    def listen(self, listener: Listener) -> AbstractContextManager[None]:
-        """Call `listener` with every event of every session, for the length of a `with` block. It must not block."""
-        return self._core.ledger.listening(listener)
+    def listen(self, listener: Listener, *, own: bool = False) -> AbstractContextManager[None]:
+        """Call `listener` with every event of every session, for the length of a `with` block. It must not block.
+
+        With `own` it hears nothing of what other nodes of a shared database run.
+        """
+        return self._core.ledger.listening(listener, own=own)
 
     def lane(self, name: str) -> AbstractAsyncContextManager[None]:
         """Hold a place in a lane for work of your own. A lane that is not configured has room for one."""

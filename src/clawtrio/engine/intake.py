@@ -57,11 +57,10 @@ class Intake:
         core = self._core
         self._check(message)
         if twin := core.ledger.open.get(message.run_id):
-            _check_same_session(message, twin.session_key)
+            check_same_session(message, twin.session_key)
             return twin
         if commands and not message.options.background:
-            busy = self._busy.by_key.get(message.session_key)
-            message = interpret(message, core.config.session.reset_triggers, bool(busy and busy.has_turns))
+            message = interpret(message, core.config.session.reset_triggers, self._has_turns(message.session_key))
         if len(core.ledger.open) >= core.config.own.max_pending and not message.command:
             raise Unavailable(f"{core.config.own.max_pending:,} messages are waiting already (the maxPending setting).")
         session = self._busy.wake(message.session_key)
@@ -75,13 +74,21 @@ class Intake:
         for message in await core.storage.pending():
             core.ledger.open[message.run_id] = Turn(message, "recovered")
             core.ledger.publish(Accepted(message.session_key, message.run_id, message))
-            try:
-                if message.command:
-                    raise Unavailable("The gateway stopped during this command. Send it again.")
-                row = await core.storage.row(core.key(message.session_key))
-                self._busy.wake(message.session_key).restore(message, rules_for(core, message, row))
-            except ClawtrioError as error:
-                await core.ledger.end([message], "failed", reason=str(error))
+            await self._restore(message)
+
+    async def _restore(self, message: Inbound) -> None:
+        core = self._core
+        try:
+            if message.command:
+                raise Unavailable("The gateway stopped during this command. Send it again.")
+            row = await core.storage.row(core.key(message.session_key))
+            self._busy.wake(message.session_key).restore(message, rules_for(core, message, row))
+        except ClawtrioError as error:
+            await core.ledger.end([message], "failed", reason=str(error))
+
+    def _has_turns(self, key: str) -> bool:
+        busy = self._busy.by_key.get(key)
+        return bool(busy and busy.has_turns)
 
     def _check(self, message: Inbound) -> None:
         if not message.text.strip() and not message.images:
@@ -99,7 +106,7 @@ class Intake:
         checked_level("thinkingLevel", message.options.thinking)
 
     async def _admit(self, session: Session, turn: Turn, place: Place) -> None:
-        core, message = self._core, turn.message
+        core = self._core
         async with place:
             try:
                 row = await core.storage.row(session.key)
@@ -108,16 +115,20 @@ class Intake:
             except ClawtrioError as error:
                 core.ledger.refuse(turn, error)
                 return
-            found = find_command(message.text, core.config.session.reset_triggers) if message.command else None
-            if found is None:
-                await session.enqueue(message, rules_for(core, message, row))
-                return
-            command, arguments = found
-            answer = partial(self._answer, turn, command, Call(core, self._sessions, session, message, arguments, row))
-            if command.slow:
-                session.spawn(answer)
-            else:
-                await answer()
+            await self._dispatch(session, turn, row)
+
+    async def _dispatch(self, session: Session, turn: Turn, row: SessionRow | None) -> None:
+        core, message = self._core, turn.message
+        found = find_command(message.text, core.config.session.reset_triggers) if message.command else None
+        if found is None:
+            await session.enqueue(message, rules_for(core, message, row))
+            return
+        command, arguments = found
+        answer = partial(self._answer, turn, command, Call(core, self._sessions, session, message, arguments, row))
+        if command.slow:
+            session.spawn(answer)
+        else:
+            await answer()
 
     async def _journal(self, turn: Turn, row: SessionRow | None) -> bool:
         """False if the run id has had its outcome, which the turn then repeats."""
@@ -126,12 +137,15 @@ class Intake:
             raise InvalidRequest(f"The session {row.key} is archived.")
         known = ledger.unwritten.get(message.run_id) or await self._core.storage.accept(message)
         if isinstance(known, Outcome):
-            _check_same_session(message, known.session_key)
-            turn.origin = "repeated"
-            ledger.open.pop(message.run_id)._record(Ended(message.session_key, message.run_id, known))
+            self._repeat(turn, known)
             return False
         ledger.publish(Accepted(message.session_key, message.run_id, message))
         return True
+
+    def _repeat(self, turn: Turn, outcome: Outcome) -> None:
+        check_same_session(turn.message, outcome.session_key)
+        turn.origin = "repeated"
+        self._core.ledger.open.pop(turn.run_id)._record(Ended(turn.session_key, turn.run_id, outcome))
 
     async def _answer(self, turn: Turn, command: Command, call: Call) -> None:
         core, message = self._core, turn.message
@@ -155,6 +169,6 @@ class Intake:
                 await core.ledger.end([message], "answered", text=result)
 
 
-def _check_same_session(message: Inbound, known_key: str) -> None:
+def check_same_session(message: Inbound, known_key: str) -> None:
     if known_key != message.session_key:
         raise InvalidRequest(f"The run id {message.run_id!r} has been used in another session.")

@@ -33,7 +33,7 @@ class Ledger:
         """Outcomes that were announced while the disk refused them."""
 
     @contextmanager
-    def listening(self, listener: Listener) -> Iterator[None]:
+    def listening(self, listener: Listener, *, own: bool = False) -> Iterator[None]:
         self._listeners += (listener,)
         try:
             yield

@@ -13,21 +13,17 @@ import trio
 from clawtrio.clock import Clock, system_clock
 from clawtrio.config.load import load_config
 from clawtrio.config.resolved import Config
-from clawtrio.engine.approvals import Approvals
+from clawtrio.engine.assembly import Assembly
 from clawtrio.engine.core import BeforeCompact, Core
-from clawtrio.engine.delivery import Delivery
 from clawtrio.engine.engine import Engine
-from clawtrio.engine.ledger import Ledger
 from clawtrio.engine.prompts import SystemPrompts
-from clawtrio.engine.watchdog import Watchdog
-from clawtrio.events import SessionChanged
+from clawtrio.errors import ConfigError
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.providers.api import Provider
 from clawtrio.providers.models import open_models
 from clawtrio.queue.lanes import Lanes
 from clawtrio.runtimes.choice import Runtimes
 from clawtrio.runtimes.meter import Meter
-from clawtrio.storage.local.storage import open_local_storage
 from clawtrio.tools.api import Tool
 from clawtrio.tools.toolbox import open_toolbox
 
@@ -43,6 +39,7 @@ async def open_engine(
     config: Mapping[str, Any] | Config | None = None,
     providers: Mapping[str, Provider] | None = None,
     session_before_compact: BeforeCompact | None = None,
+    database_url: str | None = None,
     clock: Clock = system_clock,
     paused: bool = False,
 ) -> AsyncIterator[Engine]:
@@ -51,6 +48,7 @@ async def open_engine(
     `state_dir` is `$OPENCLAW_STATE_DIR` or `~/.openclaw` by default, and need not exist or hold a config file.
     `model` is `"provider/model"`, or a provider of your own. `providers` names such providers for a config to use.
     `config` has the shape of `openclaw.json` and is laid over that file.
+    With `database_url`, sessions are kept in PostgreSQL, where any number of engines can share them.
     With `paused`, turns wait until `engine.start()`, so that tools and channels can be added before old turns resume.
 
     Turns that have not ended when the block does are stopped, and carry on when the engine is next opened.
@@ -60,17 +58,20 @@ async def open_engine(
         providers[OWN_PROVIDER], model = model, f"{OWN_PROVIDER}/model"
     if not isinstance(config, Config):
         folder = None if state_dir is None else Path(state_dir)
-        config = await trio.to_thread.run_sync(load_config, folder, _with_model(config or {}, model))
+        overrides = _with_database(_with_model(config or {}, model), database_url)
+        config = await trio.to_thread.run_sync(load_config, folder, overrides)
+    elif database_url is not None:
+        raise ConfigError("A config that is loaded already has its own database setting.")
     own = config.own
+    assembly = (await trio.to_thread.run_sync(_cluster_assembly) if own.database.url else Assembly)(config, clock)
     async with (
-        open_local_storage(config, clock) as storage,
+        assembly.open_storage() as storage,
         open_models(config, clock, providers) as models,
         open_toolbox(config, storage, clock) as toolbox,
         AsyncExitStack() as after_tasks,
         open_plain_nursery() as nursery,
     ):
-        delivery = Delivery(storage, config.session.send_policy, nursery)
-        ledger = Ledger(storage, delivery, clock)
+        delivery, ledger, approvals = assembly.outlets(storage, nursery)
         after_tasks.push_async_callback(ledger.close)
         meter = Meter(models, storage.records, clock, own.spend.per_run_usd, own.spend.per_day_usd)
         core = Core(
@@ -85,15 +86,16 @@ async def open_engine(
             prompts=SystemPrompts(),
             lanes=Lanes(_lane_widths(config)),
             ledger=ledger,
-            approvals=Approvals(ledger, clock, own.approval_timeout_seconds),
+            approvals=approvals,
             delivery=delivery,
             before_compact=session_before_compact,
         )
-        engine = Engine(core)
+        engine = assembly.engine(core)
         try:
             for tool in tools:
                 engine.add_tool(tool)
-            await _recover(core, engine)
+            await meter.load()
+            await assembly.recover(core, engine)
             if not paused:
                 engine.start()
             yield engine
@@ -101,12 +103,13 @@ async def open_engine(
             engine._busy.closed = True  # Before the tasks are cancelled.
 
 
-async def _recover(core: Core, engine: Engine) -> None:
-    core.storage.watch_rows(lambda key, change: core.ledger.publish(SessionChanged(key, "", change)))
-    await core.meter.load()
-    core.delivery.take(await core.storage.outbox())
-    await engine._intake.recover()
-    core.nursery.start_soon(Watchdog(core, engine._busy).watch)
+def _cluster_assembly() -> type[Assembly]:
+    from clawtrio.storage.postgres.driver import require_driver
+
+    require_driver()
+    from clawtrio.engine.cluster.assembly import ClusterAssembly
+
+    return ClusterAssembly
 
 
 def _lane_widths(config: Config) -> dict[str, int]:
@@ -114,6 +117,13 @@ def _lane_widths(config: Config) -> dict[str, int]:
     built_in = {"main": agents.max_concurrent, "subagent": agents.subagents.max_concurrent}
     built_in |= {"cron": cron, "cron-nested": cron}
     return {**built_in, "housekeeping": 4, **config.own.lanes}
+
+
+def _with_database(overrides: Mapping[str, Any], url: str | None) -> Mapping[str, Any]:
+    if url is None:
+        return overrides
+    own = overrides.get("clawtrio", {})
+    return {**overrides, "clawtrio": {**own, "database": {**own.get("database", {}), "url": url}}}
 
 
 def _with_model(overrides: Mapping[str, Any], model: str | None) -> Mapping[str, Any]:

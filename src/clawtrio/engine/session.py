@@ -30,7 +30,7 @@ STOP_PATIENCE_S: Final = 15
 
 
 class Session:
-    def __init__(self, core: Core, key: str, busy: dict[str, Session]) -> None:
+    def __init__(self, core: Core, key: str, busy: BusySessions) -> None:
         self.key = key
         self.line = Line()
         """Arrivals, aborts and resets take effect in the order in which they were asked for."""
@@ -55,7 +55,7 @@ class Session:
             self._leave()
 
     def spawn(self, work: Callable[[], Awaitable[None]]) -> None:
-        self._core.nursery.start_soon(self._contain, work, name=self.key)
+        self._busy.nursery.start_soon(self._contain, work, name=self.key)
         self._users += 1
 
     async def enqueue(self, message: Inbound, rules: QueueRules) -> None:
@@ -196,12 +196,12 @@ class Session:
     def _leave(self) -> None:
         self._users -= 1
         if not self._users and not self.has_turns:
-            del self._busy[self.key]
+            self._busy.retire(self.key)
 
 
 class BusySessions:
     def __init__(self, core: Core) -> None:
-        self._core = core
+        self._core, self.nursery = core, core.nursery
         self.by_key: dict[str, Session] = {}
         self.closed = False
 
@@ -210,5 +210,8 @@ class BusySessions:
         if self.closed:
             raise Unavailable("The engine has been closed.")
         if key not in self.by_key:
-            self.by_key[key] = Session(self._core, key, self.by_key)
+            self.by_key[key] = Session(self._core, key, self)
         return self.by_key[key]
+
+    def retire(self, key: str) -> None:
+        del self.by_key[key]

@@ -37,6 +37,10 @@ class Turn:
     def ended(self) -> bool:
         return self._outcome is not None
 
+    @property
+    def is_accepted(self) -> bool:
+        return self._acknowledged.is_set() and bool(self._events)
+
     async def accepted(self) -> None:
         """Wait until the message is on disk. If this raises, it is not, and it will not run."""
         await self._acknowledged.wait()

@@ -60,7 +60,7 @@ class Turns:
         """None for a run id that was never accepted, or whose outcome has expired."""
         if turn := self.handle(run_id):
             states = (state for state in self.pending(turn.session_key) if state.run_id == run_id)
-            return next(states, _state(turn.message, "running" if turn.message.command else "queued"))
+            return next(states, state_of(turn.message, "running" if turn.message.command else "queued"))
         known = self._core.ledger.unwritten.get(run_id) or await self._core.storage.turn(run_id)
         return _ended(known) if isinstance(known, Outcome) else None
 
@@ -88,18 +88,18 @@ def _states(session: Session) -> Iterator[TurnState]:
     behind = run.lead.run_id if run else None
     if run and (live := run.conversation):
         quiet_ms = round((trio.current_time() - live.pulse.progress_s) * 1000)
-        lead = _state(run.lead, "running")
+        lead = state_of(run.lead, "running")
         yield structs.replace(lead, activity=live.pulse.activity, quiet_ms=quiet_ms, reply=live.reply.text)
         for message in run.messages[1:]:
-            yield structs.replace(_state(message, "running"), joined=behind)
+            yield structs.replace(state_of(message, "running"), joined=behind)
     elif run:
         waiting[:0], behind = run.messages, f"lane:{run.slot.lane}"
     for position, message in enumerate(waiting, 1):
-        yield structs.replace(_state(message, "queued"), position=position, behind=behind)
+        yield structs.replace(state_of(message, "queued"), position=position, behind=behind)
         behind = message.run_id
 
 
-def _state(message: Inbound, phase: Literal["queued", "running"]) -> TurnState:
+def state_of(message: Inbound, phase: Literal["queued", "running"]) -> TurnState:
     return TurnState(
         run_id=message.run_id,
         session_key=message.session_key,

@@ -8,7 +8,7 @@ import hmac
 import logging
 import secrets
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Final
 
@@ -109,6 +109,9 @@ class Devices:
         self._known: dict[str, Device] = {}
         self._inherited_tokens: dict[str, str] = {}
         self._requests: dict[str, PairingRequest] = {}
+        self._set_request = engine.nodes.everywhere("pairing request", self._set_request_here)
+        self.watchers: list[Callable[[], None]] = []
+        """Called when another node may have paired or removed a device."""
 
     async def load(self) -> None:
         """Those that OpenClaw paired stay paired. Its file is only read, and our own records outrank it."""
@@ -119,7 +122,13 @@ class Devices:
                 fields |= {"scopes": grant.scopes, "approved_at_ms": device.approved_at_ms or 1, "salt": None}
                 self._known[device.device_id] = Device(**fields)
                 self._inherited_tokens[device.device_id] = grant.token
-        self._known |= msgspec.convert(await self._engine.records.all(_KIND), dict[str, Device])
+        self._engine.records.watch(_KIND, self._read_records)
+        await self._read_records()
+
+    async def _read_records(self) -> None:
+        self._known.update(msgspec.convert(await self._engine.records.all(_KIND), dict[str, Device]))
+        for watcher in self.watchers:
+            watcher()
 
     def paired(self, device_id: str) -> Device | None:
         device = self._known.get(device_id)
@@ -171,11 +180,17 @@ class Devices:
         if not earlier and waiting >= MAX_PAIRING_REQUESTS:
             raise Unavailable(f"{MAX_PAIRING_REQUESTS} devices are waiting to be paired already.")
         request = PairingRequest(request_id=str(uuid.uuid4()), device=device, ts=self._engine.clock())
-        self._requests[device.device_id] = request
+        self._set_request(device.device_id, request)
         return request, True
 
     def forget(self, request: PairingRequest) -> None:
-        self._requests.pop(request.device.device_id, None)
+        self._set_request(request.device.device_id, None)
+
+    def _set_request_here(self, device_id: str, request: PairingRequest | None) -> None:
+        if request:
+            self._requests[device_id] = request
+        else:
+            self._requests.pop(device_id, None)
 
     def rights_now(self, message: Inbound) -> Sender | None:
         """For a message from before a restart."""

@@ -148,7 +148,7 @@ def _signed_texts(asked: Connect, auth: Credentials, proof: Proof) -> list[str]:
 def _pairing_required(gateway: Gateway, device: Device, is_upgrade: bool) -> Refusal:
     request, is_new = gateway.devices.ask(device)
     if is_new:
-        gateway.broadcast("device.pair.requested", pairing_request_view(request))
+        gateway.announce("device.pair.requested", pairing_request_view(request))
         fields = {"requestId": request.request_id, "address": device.remote_ip, "client": device.client_id}
         log.warning("A device asks to be paired", extra={"fields": fields})
     reason = "scope-upgrade" if is_upgrade else "not-paired"

@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import secrets
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ConfigError
 from clawtrio.storage.local import disk
+
+if TYPE_CHECKING:
+    from clawtrio.storage.api import Records
 
 
 class SharedSecret(Struct, frozen=True):
@@ -50,6 +53,19 @@ def ensure_secret(config: Config) -> SharedSecret:
         if secret.path.stat().st_mode & 0o077 and os.access(secret.path, os.W_OK):
             secret.path.chmod(0o600)
         return secret
-    token = secrets.token_hex(24)
-    disk.put_in_place(disk.write_draft(secret.path, [f"{token}\n".encode()]), secret.path)
-    return SharedSecret("token", token, secret.path)
+    return _saved(secret.path, secrets.token_hex(24))
+
+
+async def agree_on_secret(secret: SharedSecret, records: Records) -> SharedSecret:
+    """Among several nodes, a token that was made up gives way to that of the first."""
+    if secret.path is None:
+        return secret
+    from clawtrio.storage.local.threads import on_disk  # Commands that only find the secret do without Trio.
+
+    token = await records.update("gateway", "token", lambda first: first or secret.value)
+    return secret if token == secret.value else await on_disk(_saved, secret.path, token)
+
+
+def _saved(path: Path, token: str) -> SharedSecret:
+    disk.put_in_place(disk.write_draft(path, [f"{token}\n".encode()]), path)
+    return SharedSecret("token", token, path)

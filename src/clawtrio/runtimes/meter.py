@@ -25,7 +25,11 @@ class Meter:
 
     async def load(self) -> None:
         if self._per_day_usd is not None:
-            self._spent_usd = await self._records.get("spend", "day") or {}
+            self._records.watch("spend", self._read_spend)
+            await self._read_spend()
+
+    async def _read_spend(self) -> None:
+        self._spent_usd = await self._records.get("spend", "day") or {}
 
     def check_run(self, spent_usd: float) -> None:
         if self._per_run_usd is not None and spent_usd >= self._per_run_usd:
@@ -53,8 +57,12 @@ class Meter:
     async def count(self, cost_usd: float) -> None:
         if self._per_day_usd is not None and cost_usd:
             today = self._today()
-            self._spent_usd = {today: self._spent_usd.get(today, 0.0) + cost_usd}
-            await self._records.put("spend", "day", self._spent_usd)
+
+            def add(spent_usd: dict[str, float] | None) -> dict[str, float]:
+                return {today: (spent_usd or {}).get(today, 0.0) + cost_usd}
+
+            self._spent_usd = add(self._spent_usd)  # It counts even if it cannot be stored.
+            self._spent_usd = await self._records.update("spend", "day", add)
 
     def _today(self) -> str:
         return date.fromtimestamp(self._clock() / 1000).isoformat()

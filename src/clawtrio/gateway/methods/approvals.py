@@ -65,7 +65,7 @@ def _request(call: Call, request_id: str) -> PairingRequest:
 def _settle(call: Call, request: PairingRequest, decision: str) -> Json:
     call.gateway.devices.forget(request)
     ids = {"requestId": request.request_id, "deviceId": request.device.device_id}
-    call.gateway.broadcast("device.pair.resolved", {**ids, "decision": decision, "ts": call.engine.clock()})
+    call.gateway.announce("device.pair.resolved", {**ids, "decision": decision, "ts": call.engine.clock()})
     return ids
 
 
@@ -86,9 +86,7 @@ async def remove_device(call: Call, params: OfDevice) -> None:
         call.operator.require(ADMIN)
     await call.gateway.devices.remove(params.device_id)
     call.answer({"deviceId": params.device_id})
-    for operator in call.gateway.operators:
-        if operator.device_id == params.device_id:
-            operator.wire.close(1008, "device removed")
+    call.gateway.dismiss_removed()
 
 
 METHODS: Final = (

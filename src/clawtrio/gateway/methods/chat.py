@@ -222,7 +222,7 @@ async def inject(call: Call, params: Inject) -> Json:
     key = full_key(call.engine, params.session_key, params.agent_id)
     entry_id = await call.engine.sessions.inject(key, params.message)
     final = {"runId": f"inject:{entry_id}", "sessionKey": key, "seq": 1, "state": "final"}
-    call.gateway.broadcast("chat", {**final, "message": assistant_message(params.message, call.engine.clock())})
+    call.gateway.announce("chat", {**final, "message": assistant_message(params.message, call.engine.clock())})
     return {"ok": True, "messageId": entry_id}
 
 

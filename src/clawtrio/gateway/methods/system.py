@@ -121,7 +121,7 @@ async def commands(call: Call, params: Params) -> Json:
 
 async def usage(call: Call, params: Params) -> Json:
     async with call.gateway.usage_lock:  # The second caller finds the first one's cache.
-        total, by_agent = await trio.to_thread.run_sync(transcripts.usage_by_agent, call.engine.config)
+        total, by_agent = transcripts.add_up(await call.engine.sessions.usage_by_agent())
     return {"ts": call.engine.clock(), **to_builtins(total), "byAgent": by_agent}
 
 

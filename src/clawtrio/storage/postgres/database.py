@@ -6,6 +6,7 @@ because a lost connection does not say whether it ran.
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, Final
@@ -16,6 +17,8 @@ from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict
 
 from clawtrio.errors import ConfigError, StorageError
+
+log = logging.getLogger("clawtrio.storage")
 
 Value = str | bytes | int | float | None
 Rows = list[tuple[Any, ...]]
@@ -196,4 +199,7 @@ def _refusal(result: pq.abc.PGresult) -> StorageError:
     words = (result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message).decode(errors="replace")
     if state is None or state.startswith(_PASSING_STATES):
         return _away(words)
-    return Fenced(words) if state == _FENCED_STATE else StorageError(f"The database refused a statement: {words}")
+    if state == _FENCED_STATE:
+        return Fenced(words)
+    log.error("The database refused a statement: %s", words)
+    return StorageError(f"The database refused a statement: {words}")

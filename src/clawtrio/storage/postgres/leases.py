@@ -12,7 +12,7 @@ import msgspec
 import trio
 
 from clawtrio.envelope import Inbound, Outcome
-from clawtrio.errors import InvalidRequest, StorageError, Unavailable
+from clawtrio.errors import StorageError, Unavailable
 from clawtrio.jsontext import well_formed
 from clawtrio.storage.local.turns import encode
 from clawtrio.storage.postgres.node import LeaseLost, Node, Term
@@ -40,7 +40,9 @@ class Answer(msgspec.Struct, frozen=True):
     holder: int
     known: Inbound | Outcome | None
     """What was there already under the run id of the message that was offered."""
-    mail: list[tuple[Inbound, bool]] = []
+    is_archived: bool
+    """Then the message was not journaled."""
+    mail: list[tuple[Inbound, bool]]
     """For the holder: the messages that are new to it, in order, and whether an earlier holder may have begun each."""
 
 
@@ -84,38 +86,42 @@ class Leases:
         with self.pinned(name):
             if self._node.term.is_over:
                 raise LeaseLost
-            if not self.get(name):
-                await self.take(name, collect=False)
-            if not (lease := self.get(name)):
+            if not (lease := await self.acquire(name)):
                 raise Unavailable(f"Another node is working on {name}.")
             yield lease
 
+    async def acquire(self, name: str) -> Lease | None:
+        """Take a pinned lease if it is free."""
+        if not self.get(name):
+            await self.take(name, collect=False)
+        return self.get(name)
+
+    async def holder_of(self, name: str) -> int | None:
+        found = await self._node.database.ask("SELECT node FROM leases WHERE name = $1", name)
+        return int(found[0][0]) if found else None
+
     async def take(self, name: str, message: Inbound | None = None, *, collect: bool = True) -> Answer:
         """Journal `message`, and take a pinned lease if it is free. Calls that collect must not overlap."""
-        if released := self._releasing.get(name):
+        if name in self._releasing:
             with trio.CancelScope(shield=True):
-                await released.wait()
+                await self._releasing[name].wait()
         term, lease = self._node.term, self.get(name)
         seen = _NO_MAIL if not collect else lease.seen if lease else 0
         offer = (well_formed(message.run_id), encode(message)) if message else (None, None)
         try:
             [found] = await term.attempt("SELECT * FROM take($1, $2, $3, $4, $5, $6)", name, not lease, seen, *offer)
         except StorageError:
-            self._node.tell("gap")  # The message may be in the journal all the same.
+            self._node.tell("doubt")
             raise
         holder, epoch, inherited, verdict, body, mail, stored, *transcript = found
         if holder == term.node_id and not (lease := self.get(name)):
             lease = self._held[name] = Lease(name, term, epoch, stored and read_row(name, msgspec.json.decode(stored)))
             if lease.row:
                 self._on_taken(lease.row, Stored(*transcript))
-        if verdict == "archived":
-            raise InvalidRequest(f"The session {name} is archived.")
         known = body and msgspec.json.decode(body, type=Outcome if verdict == "ended" else Inbound)
-        if not (mail and lease):
-            return Answer(holder, known)
-        numbered = _decode_mail(b"[%b]" % mail)
-        lease.seen = numbered[-1][0]
-        return Answer(holder, known, [(each, number <= inherited) for number, each in numbered])
+        if (numbered := _decode_mail(b"[%b]" % (mail or b""))) and lease:
+            lease.seen = numbered[-1][0]
+        return Answer(holder, known, verdict == "archived", [(each, number <= inherited) for number, each in numbered])
 
     async def release_unused(self) -> None:
         while True:

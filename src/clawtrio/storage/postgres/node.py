@@ -19,7 +19,8 @@ log = logging.getLogger("clawtrio.cluster")
 _TICK: Final = 0.1
 _TRUSTED: Final = 0.8
 _LIFE: Final = 0.85
-_RETRY_S: Final = 0.1
+RETRY_S: Final = 0.1
+_GOODBYE_S: Final = 2
 
 
 class LeaseLost(BaseException):
@@ -82,7 +83,7 @@ class Term:
                 return await self._once(statement, values)
             except Away:
                 with self.scope(shield=True):
-                    await trio.sleep(_RETRY_S)
+                    await trio.sleep(RETRY_S)
         raise LeaseLost
 
     async def _once(self, statement: str, values: tuple[Value, ...]) -> Rows:
@@ -104,14 +105,19 @@ class Node:
     def __init__(self, database: Database, lease_s: float) -> None:
         self.database, self.lease_s, self.tick_s = database, lease_s, lease_s * _TICK
         self.peers: frozenset[int] = frozenset()
-        self.is_connected = False
+        self.is_connected = self._expects_company = False
         self._handlers: defaultdict[str, list[Callable[[str], None]]] = defaultdict(list)
         self._joined = trio.Event()
+
+    @property
+    def has_company(self) -> bool:
+        return bool(self.peers) or self._expects_company
 
     def on(self, topic: str, handler: Callable[[str], None]) -> None:
         """Have `handler` called with what follows the first word of each notice that begins with `topic`.
 
-        This node adds two topics: `nodes` once `peers` has changed, and `gap` once notices may have been missed.
+        This node adds topics of its own: `nodes` once `peers` has changed, `away` when notices stop coming, `gap` once
+        some may have been missed, and `doubt` when it is not known whether a message was journaled.
         """
         self._handlers[topic].append(handler)
 
@@ -135,8 +141,8 @@ class Node:
 
     async def leave(self) -> None:
         """Give up every lease at once. If the database is away, they expire."""
-        with suppress(StorageError):
-            await self.term.attempt("SELECT evict($1)")
+        with suppress(StorageError), trio.move_on_after(_GOODBYE_S, shield=True):
+            await self.database.run("SELECT evict($1)", self.term.node_id)
         self.term.end()
 
     async def stay(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -164,10 +170,11 @@ class Node:
                 if self.is_connected:
                     log.warning("Messages are refused until the database is back. %s", error)
                 self.is_connected = False
+                self.tell("away")
             finally:
                 if connection:
                     connection.close()
-            await trio.sleep(_RETRY_S)
+            await trio.sleep(RETRY_S)
 
     async def _listen(self, connection: Connection) -> None:
         """For one tick, or until a node has come or gone."""
@@ -177,6 +184,7 @@ class Node:
                 for notice in await connection.notices():
                     topic, _, news = notice.partition(" ")
                     if topic == "nodes":
+                        self._expects_company = True
                         tick.cancel()
                     else:
                         self.tell(topic, news)
@@ -187,6 +195,8 @@ class Node:
                 await trio.sleep(0.01)
             log.warning("Node %d could not renew its leases in time, and joins anew", self.term.node_id)
             await self.join()
+            self._expects_company = True
+            self.tell("gap")
         term, asked_s = self.term, trio.current_time()
         try:
             alive = await self._in_time(connection, "SELECT renew($1, $2)", term.node_id, self.lease_s * _LIFE)
@@ -194,6 +204,7 @@ class Node:
             term.end()
             raise
         term.end_at(asked_s + self.lease_s * _TRUSTED)
+        self._expects_company = False
         if (peers := frozenset(node_id for (node_id,) in alive) - {term.node_id}) != self.peers:
             self.peers = peers
             self.tell("nodes")

@@ -13,7 +13,7 @@ from clawtrio.errors import StorageError
 from clawtrio.jsontext import well_formed
 from clawtrio.storage.local.turns import encode_checked
 from clawtrio.storage.postgres.database import Away, Rows, Value
-from clawtrio.storage.postgres.node import Node
+from clawtrio.storage.postgres.node import RETRY_S, Node
 
 log = logging.getLogger("clawtrio.cluster")
 
@@ -32,6 +32,7 @@ class PostgresRecords:
         self._node = node
         self._watchers: dict[str, list[Callable[[], Awaitable[None]]]] = {}
         self._stale: set[str] = set()
+        self._reloading: set[str] = set()
         self._some_stale = trio.Event()
         node.on("record", self._hear)
         node.on("gap", lambda _: self._mark(*self._watchers))
@@ -64,15 +65,17 @@ class PostgresRecords:
     async def keep_watchers_current(self) -> None:
         while True:
             await self._some_stale.wait()
-            kinds, self._stale, self._some_stale = self._stale, set(), trio.Event()
+            kinds = self._reloading = self._stale
+            self._stale, self._some_stale = set(), trio.Event()
             for reload in [reload for kind in kinds for reload in self._watchers[kind]]:
                 try:
                     await reload()
                 except StorageError:
                     self._mark(*kinds)
-                    await trio.sleep(self._node.tick_s)
+                    await trio.sleep(RETRY_S)
                 except Exception:
                     log.exception("A watcher of records failed.")
+            self._reloading = set()
 
     def _hear(self, news: str) -> None:
         writer, _, kind = news.partition(" ")
@@ -89,7 +92,10 @@ class PostgresRecords:
         return found[0][0] if found else None
 
     async def _write(self, statement: str, kind: str, record_id: str, *more: Value) -> Rows:
-        return await self._ask(statement, kind, well_formed(record_id).encode(), self._node.term.node_id, *more)
+        done = await self._ask(statement, kind, well_formed(record_id).encode(), self._node.term.node_id, *more)
+        if kind in self._reloading:  # What is being read may be from before this write, and would undo it in memory.
+            self._mark(kind)
+        return done
 
     async def _ask(self, statement: str, *values: Value) -> Rows:
         """A run needs its records, and must not fail for a restart of the database that its lease outlasts."""
@@ -98,6 +104,6 @@ class PostgresRecords:
             try:
                 return await self._node.database.ask(statement, *values)
             except Away:
-                await trio.sleep(self._node.tick_s / 10)
+                await trio.sleep(RETRY_S)
                 if term.is_over:
                     raise

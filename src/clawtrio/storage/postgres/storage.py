@@ -72,7 +72,10 @@ class PostgresStorage:
 
     async def accept(self, message: Inbound) -> Inbound | Outcome | None:
         with self.leases.pinned(message.session_key):
-            return (await self.leases.take(message.session_key, message, collect=False)).known
+            answer = await self.leases.take(message.session_key, message, collect=False)
+        if answer.is_archived:
+            raise InvalidRequest(f"The session {message.session_key} is archived.")
+        return answer.known
 
     async def note_resume(self, message: Inbound) -> None:
         statement = "UPDATE inbox SET body = $3 WHERE run_id = $2 AND fence($1) IS NOT NULL"
@@ -87,24 +90,23 @@ class PostgresStorage:
     async def pending(self) -> list[Inbound]:
         return await self._values(Inbound, "SELECT body FROM inbox ORDER BY seq")
 
-    async def pending_ids(self) -> list[str]:
-        return [run_id for (run_id,) in await self._database.ask("SELECT run_id FROM inbox ORDER BY seq")]
-
-    async def pending_of(self, run_ids: Sequence[str]) -> list[Inbound]:
-        query = "SELECT body FROM json_array_elements_text($1) run_id JOIN inbox USING (run_id) ORDER BY seq"
-        return await self._values(Inbound, query, encode(run_ids).decode())
-
     async def outcomes_of(self, run_ids: Sequence[str]) -> list[Outcome]:
-        query = "SELECT body FROM json_array_elements_text($1) run_id JOIN outcomes USING (run_id) ORDER BY seq"
+        query = "SELECT body FROM json_array_elements_text($1) JOIN outcomes ON run_id = value ORDER BY seq"
         return await self._values(Outcome, query, encode(run_ids).decode())
 
-    async def unattended(self, limit: int, *, mine_too: bool) -> list[str]:
-        """Sessions with messages whose lease is free."""
+    async def unattended(self, limit: int) -> list[str]:
+        """Sessions of this node's agents that have messages and whose lease is free, the longest waiting first."""
         query = """
-            SELECT session_key FROM inbox LEFT JOIN leases ON name = session_key
-            WHERE node IS NULL OR (node = $1 AND $3) GROUP BY session_key ORDER BY min(seq) LIMIT $2
+            SELECT session_key FROM inbox WHERE NOT EXISTS (SELECT FROM leases WHERE name = session_key)
+            GROUP BY session_key
+            HAVING session_key NOT LIKE 'agent:%' OR split_part(session_key, ':', 2) = ANY (string_to_array($2, ' '))
+            ORDER BY min(seq) LIMIT $1
         """
-        return [key for (key,) in await self.node.term.attempt(query, None if mine_too else limit, mine_too)]
+        return [key for (key,) in await self._database.ask(query, limit, " ".join(self._config.agent_ids))]
+
+    async def held_with_messages(self) -> list[str]:
+        query = "SELECT name FROM leases WHERE node = $1 AND EXISTS (SELECT FROM inbox WHERE session_key = name)"
+        return [key for (key,) in await self.node.term.attempt(query)]
 
     async def turn(self, run_id: str) -> Inbound | Outcome | None:
         if "\0" in run_id:

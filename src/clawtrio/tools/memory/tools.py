@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Final
 import trio
 
 from clawtrio.config.resolved import Config
+from clawtrio.storage.api import Storage
 from clawtrio.tools.api import Content, ToolContext
 from clawtrio.tools.function import builtin_tool
 from clawtrio.tools.schema import UNLISTED
@@ -18,8 +19,8 @@ _LINES: Final = 120
 
 
 class MemoryTools:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, storage: Storage) -> None:
+        self._config, self._storage = config, storage
         self._indexing = trio.Lock()
         self.tools = (builtin_tool(self.memory_search, "memory"), builtin_tool(self.memory_get, "memory"))
 
@@ -32,7 +33,7 @@ class MemoryTools:
         min_score: Annotated[Any, UNLISTED] = None,
     ) -> str:
         """Search by keywords in MEMORY.md, memory/ and the parts of this conversation that you can no longer see."""
-        recall = await trio.to_thread.run_sync(self._recall, context, corpus)
+        recall = await self._recall(context, corpus)
         while True:
             async with self._indexing:  # In steps, so that one long transcript keeps no other session waiting.
                 if await trio.to_thread.run_sync(recall.catch_up, abandon_on_cancel=True):
@@ -51,11 +52,16 @@ class MemoryTools:
     ) -> Content:
         """Read a note, or a message that memory_search found (with its #id) and those around it."""
         with explaining(path):
-            recall = await trio.to_thread.run_sync(self._recall, context, "all")
+            recall = await self._recall(context, "all")
             count = lines if lines > 0 else _LINES
             return await trio.to_thread.run_sync(recall.get, path.strip(), from_, count, abandon_on_cancel=True)
 
-    def _recall(self, context: ToolContext, corpus: str) -> "Recall":
-        from clawtrio.tools.memory.recall import Recall
+    async def _recall(self, context: ToolContext, corpus: str) -> "Recall":
+        folder = await self._storage.folder(context.row)
 
-        return Recall(self._config, context, corpus)
+        def make() -> "Recall":
+            from clawtrio.tools.memory.recall import Recall
+
+            return Recall(self._config, context, corpus, folder)
+
+        return await trio.to_thread.run_sync(make)

@@ -1,0 +1,157 @@
+"""Any node journals a message. The holder of its session's lease collects it from the journal, in order."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+from typing import Final
+
+import trio
+
+from clawtrio.engine.cluster.ledger import ClusterLedger
+from clawtrio.engine.core import Core
+from clawtrio.engine.intake import Intake, check_same_session
+from clawtrio.engine.session import BusySessions, Session
+from clawtrio.engine.sessions import Sessions
+from clawtrio.engine.turn import Turn
+from clawtrio.envelope import Outcome
+from clawtrio.errors import ClawtrioError, InvalidRequest, StorageError, Unavailable
+from clawtrio.queue.line import Place
+from clawtrio.storage.postgres.leases import Answer
+from clawtrio.storage.postgres.node import RETRY_S
+from clawtrio.storage.postgres.storage import PostgresStorage
+
+ADOPTED_AT_ONCE: Final = 16
+"""Few, so that the nodes share what another has left."""
+
+
+class LeasedSessions(BusySessions):
+    """While a session has an object here, this node keeps its lease if it has it. Its tasks end with the term."""
+
+    def __init__(self, core: Core, storage: PostgresStorage) -> None:
+        super().__init__(core)
+        self.term, self._leases = storage.node.term, storage.leases
+
+    def wake(self, key: str) -> Session:
+        if self.term.is_over and not self.closed:
+            raise StorageError("This node has lost touch with the database.")
+        is_new = key not in self.by_key
+        session = super().wake(key)
+        if is_new:
+            self._leases.pin(key)
+        return session
+
+    def retire(self, key: str) -> None:
+        super().retire(key)
+        self._leases.unpin(key)
+
+
+class ClusterIntake(Intake):
+    def __init__(self, core: Core, busy: LeasedSessions, storage: PostgresStorage, ledger: ClusterLedger) -> None:
+        super().__init__(core, busy, Sessions(core, busy))  # A command runs under its session's lease already.
+        self._storage, self._node, self._ledger = storage, storage.node, ledger
+        self._to_collect: set[str] = set()
+        self._look_again, self._is_in_doubt = trio.Event(), False
+        self._node.on("mail", self._hear_of_mail)
+        self._node.on("nodes", lambda _: self._look_again.set())
+        for topic in ("gap", "doubt"):
+            self._node.on(topic, lambda _: self._doubt())
+
+    async def collect(self, session: Session) -> int:
+        """From the head of the session's line, take its lease and its messages. Returns the node that holds it."""
+        answer = await self._storage.leases.take(session.key)
+        await self._queue(session, answer)
+        return answer.holder
+
+    async def recover(self) -> None:
+        """Adopt the sessions that have messages and no node."""
+        is_in_doubt, self._is_in_doubt = self._is_in_doubt, False
+        try:
+            for key in await self._storage.held_with_messages() if is_in_doubt else ():
+                self._send_for(key)
+            tried: set[str] = set()
+            while keys := set(await self._storage.unattended(ADOPTED_AT_ONCE)) - tried:
+                tried |= keys
+                for done in [self._send_for(key) for key in keys]:
+                    await done.wait()
+        except Unavailable:
+            self._is_in_doubt = True
+
+    async def keep_adopting(self) -> None:
+        await self._core.unpaused.wait()  # Until then a session is better off with another node.
+        while True:
+            self._look_again = trio.Event()
+            await self.recover()
+            with trio.move_on_after(self._node.tick_s):
+                await self._look_again.wait()
+            await trio.sleep(RETRY_S)
+
+    def _has_turns(self, key: str) -> bool:
+        return super()._has_turns(key) or key in self._ledger.elsewhere
+
+    async def _admit(self, session: Session, turn: Turn, place: Place) -> None:
+        async with place:
+            try:
+                answer = await self._storage.leases.take(session.key, turn.message)
+            except ClawtrioError as error:
+                if not turn.is_accepted:
+                    self._ledger.refuse(turn, error)
+                return
+            if not turn.is_accepted:  # The holder's word can be quicker than the database's.
+                self._acknowledge(turn, answer)
+            await self._queue(session, answer)
+
+    def _acknowledge(self, turn: Turn, answer: Answer) -> None:
+        try:
+            if answer.is_archived:
+                raise InvalidRequest(f"The session {turn.session_key} is archived.")
+            if isinstance(answer.known, Outcome):
+                self._repeat(turn, answer.known)
+                return
+            if answer.known:
+                check_same_session(turn.message, answer.known.session_key)
+                turn.message = answer.known
+        except InvalidRequest as error:
+            self._ledger.refuse(turn, error)
+        else:
+            self._ledger.follow(turn.message)
+
+    async def _queue(self, session: Session, answer: Answer) -> None:
+        turns = [self._ledger.take(message, is_inherited) for message, is_inherited in answer.mail]
+        # Ending a command takes a write, during which a run would resume without the messages that had joined it.
+        for turn in sorted(
+            (turn for turn in turns if turn.origin == "recovered"), key=lambda turn: turn.message.command
+        ):
+            await self._restore(turn.message)
+        for turn in [turn for turn in turns if turn.origin == "new"]:
+            try:
+                await self._dispatch(session, turn, await self._storage.row(session.key))
+            except ClawtrioError as error:
+                await self._ledger.end([turn.message], "failed", reason=str(error))
+
+    def _hear_of_mail(self, news: str) -> None:
+        holder, _, key = news.partition(" ")
+        if int(holder) == self._node.term.node_id and key not in self._to_collect:
+            with suppress(Unavailable, InvalidRequest):
+                self._send_for(key)
+
+    def _send_for(self, key: str) -> trio.Event:
+        session, done = self._busy.wake(key), trio.Event()
+        self._to_collect.add(key)
+        session.spawn(partial(self._collect_in_turn, session, session.line.join(), done))
+        return done
+
+    async def _collect_in_turn(self, session: Session, place: Place, done: trio.Event) -> None:
+        try:
+            async with place:
+                self._to_collect.discard(session.key)
+                with suppress(StorageError):  # The storage has voiced its doubt.
+                    await self.collect(session)
+        finally:
+            self._to_collect.discard(session.key)
+            done.set()
+
+    def _doubt(self) -> None:
+        """Word of a message for one of this node's sessions may not have come."""
+        self._is_in_doubt = True
+        self._look_again.set()
