@@ -228,3 +228,9 @@ def test_the_current_folders_dotenv_gives_keys_and_named_values_and_steers_nothi
     config = load_config()
     assert (config.state_dir, config.session.store) == (state, "local")
     assert config.environ == {"HOME": str(tmp_path), "A_API_KEY": "mine", "B_API_KEY": "local"}
+
+
+def test_what_only_says_where_a_secret_is_is_no_secret(load):
+    places = {"GIT_CONFIG_KEY_0": "safe.directory", "PASSWORD_STORE_DIR": "/home/ada", "SSH_KEY_PATH": "/home/ada/id"}
+    config = load({"models": {"providers": {"openai": {"apiKey": "OPENAI_API_KEY"}}}}, **places, A_KEY_2="sk-01234567")
+    assert (config.secret_names, config.secret_values) == ({"A_KEY_2"}, ("sk-01234567",))

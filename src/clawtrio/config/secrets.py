@@ -16,8 +16,8 @@ from clawtrio.jsontext import decode_json
 
 _PLACEHOLDER: Final = re.compile(r"\$(\$?)\{([A-Z_][A-Z0-9_]*)\}")
 _SECRET_NAME: Final = re.compile(
-    r"(?:api_?keys?|token|secret|password|passwd|credentials?|authorization|(?:access|private|secret)_?key|_key)"
-    r"(?:_|$)"
+    r"(?:api_?keys?|token|secret|password|passwd|credentials?|authorization|(?:access|private|secret)_?key"
+    r"|(?<!git_config)_key)(?:$|_(?!(?:\w+_)?(?:file|path|dir)$))"
 )
 MIN_SECRET_CHARS: Final = 8
 """Shorter values are stand-ins such as `none` or `ollama`. Masking them would garble ordinary text."""
@@ -66,6 +66,8 @@ class Secrets:
     def values(self) -> tuple[str, ...]:
         """The longest first, so that one which contains another is masked whole."""
         values = self._values | {self._environ[name].strip() for name in self._names if name in self._environ}
+        # OpenClaw writes the name of a key's variable in place of its value.
+        values = {value for value in values if not re.fullmatch("[A-Z_]+_API_KEY", value)}
         return tuple(sorted((value for value in values if len(value) >= MIN_SECRET_CHARS), key=len, reverse=True))
 
     def names(self) -> frozenset[str]:
