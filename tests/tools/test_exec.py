@@ -203,3 +203,8 @@ async def test_a_record_does_not_end_a_later_process_with_the_same_id(tmp_path):
         async with open_bench(tmp_path) as bench:
             assert await bench.storage.records.all(kind) == {}
         assert stranger.poll() is None
+
+
+async def test_a_turn_that_names_its_tools_by_group_can_leave_a_command_running(tmp_path):
+    async with open_bench(tmp_path, TRUSTING) as bench:
+        assert "Still running" in await bench.run(tools=("group:runtime",)).ok("exec", command="sleep 5", yieldMs=0)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Final, Literal
 import trio
 from msgspec import Meta
 
+from clawtrio.config.policy import matches
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ToolError
 from clawtrio.tools.api import ToolContext
@@ -123,7 +124,7 @@ class CommandTools:
 
     def _can_follow(self, context: ToolContext) -> bool:
         agent, message = self._config.agent(context.agent_id), context.message
-        chosen = message.options.tools is None or "process" in message.options.tools
+        chosen = message.options.tools is None or matches(message.options.tools, "process", self._process_tool.groups)
         return chosen and may_use(self._config, agent, self._process_tool, owner=message.sender.owner)
 
     async def _end(self, job: Job, action: Action) -> str:
