@@ -234,3 +234,8 @@ def test_what_only_says_where_a_secret_is_is_no_secret(load):
     places = {"GIT_CONFIG_KEY_0": "safe.directory", "PASSWORD_STORE_DIR": "/home/ada", "SSH_KEY_PATH": "/home/ada/id"}
     config = load({"models": {"providers": {"openai": {"apiKey": "OPENAI_API_KEY"}}}}, **places, A_KEY_2="sk-01234567")
     assert (config.secret_names, config.secret_values) == ({"A_KEY_2"}, ("sk-01234567",))
+
+
+def test_a_remote_gateway_is_listed_as_not_served_and_its_token_stays_secret(load):
+    config = load({"gateway": {"mode": "remote", "remote": {"token": "remote-0123456789"}}})
+    assert (config.unserved, config.secret_values) == (("gateway.remote",), ("remote-0123456789",))

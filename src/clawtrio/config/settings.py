@@ -502,14 +502,9 @@ class Http(Section, frozen=True):
     endpoints: Endpoints = Endpoints()
 
 
-class Remote(Section, frozen=True):
-    url: str | None = None
-    token: Secret | None = None
-    password: Secret | None = None
-
-
 class GatewaySettings(Section, frozen=True):
     mode: Literal["local", "remote"] = "local"
+    """Accepted, and without effect. The `remote` that goes with it is listed as not served."""
     bind: Literal["loopback", "lan", "auto", "tailnet", "custom"] = "loopback"
     custom_bind_host: str | None = None
     port: Annotated[int, Meta(ge=0, le=65_535)] = 18_789
@@ -517,7 +512,6 @@ class GatewaySettings(Section, frozen=True):
     tls: Tls = Tls()
     control_ui: ControlUi = ControlUi()
     http: Http = Http()
-    remote: Remote = Remote()
 
 
 class Settings(Section, frozen=True):
