@@ -24,6 +24,11 @@ def well_formed(text: str) -> str:
     return text
 
 
+def escaped(text: str) -> str:
+    """Text that can neither forge a line, nor drive a terminal, nor hide a part of itself from its reader."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 @overload
 def decode_json(data: bytes | str, decoder: None = None) -> Any: ...
 @overload

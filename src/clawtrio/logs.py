@@ -12,7 +12,7 @@ import msgspec
 
 from clawtrio.clock import iso_time
 from clawtrio.config.resolved import Config
-from clawtrio.jsontext import well_formed
+from clawtrio.jsontext import escaped, well_formed
 
 
 class LineFormatter(logging.Formatter):
@@ -30,17 +30,12 @@ class LineFormatter(logging.Formatter):
         if self._config.own.log_format == "json":
             line = {"time": time, "level": level, "logger": record.name, "message": message, **fields}
             return msgspec.json.encode(line).decode()
-        traceback = "".join(f"\n    {_printable(line)}" for line in fields.pop("traceback", "").splitlines())
+        traceback = "".join(f"\n    {escaped(line)}" for line in fields.pop("traceback", "").splitlines())
         pairs = "".join(f" {name}={value}" for name, value in fields.items())
-        return _printable(f"{time} {level:7} {message}{pairs}") + traceback
+        return escaped(f"{time} {level:7} {message}{pairs}") + traceback
 
     def _clean(self, value: Any) -> Any:
         return value if isinstance(value, int | float) else self._config.redact(well_formed(str(value)))
-
-
-def _printable(text: str) -> str:
-    """Users' words reach the log, and must neither forge a line nor drive the terminal."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def log_to_stderr(config: Config) -> None:

@@ -2,7 +2,9 @@ import random
 
 import pytest
 
-from clawtrio.context.silence import SilenceFilter, heartbeat_text, visible_text
+from clawtrio.context.silence import SilenceFilter, visible_text
+from clawtrio.engine.reply import Reply
+from clawtrio.envelope import Inbound, TurnOptions
 
 SILENT = [
     "NO_REPLY",
@@ -113,4 +115,7 @@ def test_a_long_undecided_run_is_given_back_whole(start, filler):
     ],
 )
 def test_a_heartbeat_drops_an_acknowledgement_with_a_short_remark(text, delivered):
-    assert heartbeat_text(text, ack_max_chars=20) == delivered
+    options = TurnOptions(ack_max_chars=20)
+    reply = Reply(Inbound(run_id="r", session_key="k", text="", accepted_at=0, options=options), lambda _: None)
+    reply.end_answer(text)
+    assert reply.text.strip() == delivered

@@ -149,10 +149,3 @@ def visible_text(text: str) -> str:
     """What a person is shown of a whole reply."""
     silence = SilenceFilter()
     return silence.feed(text) + silence.finish()
-
-
-def heartbeat_text(text: str, ack_max_chars: int) -> str:
-    """What is delivered of the reply to a heartbeat: nothing if it is `HEARTBEAT_OK` with only a short remark."""
-    silence = SilenceFilter()
-    shown = (silence.feed(text) + silence.finish()).strip()
-    return "" if silence.acknowledged and len(shown) <= ack_max_chars else shown

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ToolError
-from clawtrio.jsontext import decode_json
+from clawtrio.jsontext import decode_json, escaped
 from clawtrio.keys import DEFAULT_AGENT
 from clawtrio.tools.allowlist import Allowed, pin
 from clawtrio.tools.api import ToolContext
@@ -36,9 +36,9 @@ async def clear_command(config: Config, context: ToolContext, command: str, fold
     pinned = None
     if allowlist and not env:  # A variable such as LD_PRELOAD makes any program another one.
         pinned = await trio.to_thread.run_sync(pin, command, allowlist, folder, config.environ.get("PATH", ""))
-    details = [f"Folder: {_visible(str(folder))}", *(f"With: {_visible(f'{name}={env[name]}')}" for name in env)]
-    lines = "\n".join(f"  {_visible(line)}" for line in command.split("\n"))
-    action = "\n".join([f"Run:\n{lines}" if "\n" in command else f"Run: {_visible(command)}", *details])
+    details = [f"Folder: {escaped(str(folder))}", *(f"With: {escaped(f'{name}={env[name]}')}" for name in env)]
+    lines = "\n".join(f"  {escaped(line)}" for line in command.split("\n"))
+    action = "\n".join([f"Run:\n{lines}" if "\n" in command else f"Run: {escaped(command)}", *details])
     verdict = _verdict(config, context, host, listed=False)
     if verdict != "run" and pinned:
         verdict, command = _verdict(config, context, host, listed=True), pinned
@@ -49,7 +49,7 @@ async def clear_command(config: Config, context: ToolContext, command: str, fold
 async def clear_input(config: Config, context: ToolContext, command: str, text: str) -> None:
     """Input can make a program do anything, so no allowlist covers it."""
     host, _ = await trio.to_thread.run_sync(_read_rules, config.state_dir, context.agent_id)
-    action = f"Type: {_visible(text)}\nInto: {_visible(command)}"
+    action = f"Type: {escaped(text)}\nInto: {escaped(command)}"
     await _require(_verdict(config, context, host, listed=False), context, action)
 
 
@@ -65,7 +65,7 @@ async def verdict_on_any_command(config: Config, context: ToolContext, *, truste
 async def clear_action(config: Config, context: ToolContext, action: str, *, ask: bool = False) -> None:
     """Something that only a command could do otherwise, and that no allowlist covers. `ask` asks where none would."""
     verdict = await verdict_on_any_command(config, context)
-    await _require("ask" if ask and verdict == "run" else verdict, context, _visible(action))
+    await _require("ask" if ask and verdict == "run" else verdict, context, escaped(action))
 
 
 def _verdict(config: Config, context: ToolContext, host: HostRules, listed: bool) -> str:
@@ -78,11 +78,6 @@ async def _require(verdict: str, context: ToolContext, action: str) -> None:
         raise ToolError("The exec policy does not allow this. Do not look for a way round it; tell the user.")
     if verdict == "ask" and not await context.approve(action):
         raise ToolError("The owner did not approve this, so it was not done. Do not try it in another form.")
-
-
-def _visible(text: str) -> str:
-    """Text in which nothing can hide from the person who approves it, such as a carriage return or a terminal code."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _read_rules(state_dir: Path, agent_id: str) -> tuple[HostRules, list[Allowed]]:
