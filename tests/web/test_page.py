@@ -89,8 +89,17 @@ def test_a_turn_streams_calls_a_tool_and_asks_for_approval(start, visit):
     page.locator(".tool[data-state=done] summary").click()
     expect(page.locator(".tool-output")).to_contain_text("<i>42")
 
-    say(page, "And now?")
-    site.next_call().fail(400, "<b>No</b> such luck")
+    say(page, "Go on")
+    call = site.next_call()
+    call.part("Same")
+    say(page, "Steer")
+    expect(page.locator(".queue li")).to_have_text(["1SteerJoins this turn"])
+    call.finish()
+    call = site.next_call()
+    call.part("Same again")
+    latest = page.locator("article:nth-last-child(-n+3), .live").locator(".bubble, .markdown")
+    expect(latest).to_have_text(["Go on", "Same", "Steer", "Same again"])
+    call.fail(400, "<b>No</b> such luck")
     expect(page.locator(".problem")).to_have_text([re.compile("<b>No</b> such luck")])
 
 

@@ -46,7 +46,8 @@ function update(node, model) {
   for (const name of node.getAttributeNames()) if (!model.hasAttribute(name)) node.removeAttribute(name);
   for (const { name, value } of model.attributes) {
     if (node.getAttribute(name) === value) continue;
-    if (name === "style") node.style.cssText = value; // The policy forbids the attribute, but not the property.
+    if (name === "style")
+      node.style.cssText = value; // The policy forbids the attribute, but not the property.
     else node.setAttribute(name, value);
   }
   for (const name of HANDLERS) node[name] = model[name];

@@ -4,7 +4,12 @@ const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumFracti
 const CENTS = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
 const FRACTIONS = new Intl.NumberFormat("en", { style: "currency", currency: "USD", maximumSignificantDigits: 2 });
 const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
-const UNITS = [["d", 86_400_000], ["h", 3_600_000], ["min", 60_000], ["s", 1000]];
+const UNITS = [
+  ["d", 86_400_000],
+  ["h", 3_600_000],
+  ["min", 60_000],
+  ["s", 1000],
+];
 
 export const count = (number) => COMPACT.format(number);
 export const dollars = (amount) => (amount > 0 && amount < 0.01 ? FRACTIONS : CENTS).format(amount);

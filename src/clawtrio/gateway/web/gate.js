@@ -55,6 +55,7 @@ function signIn(connection, identity, code) {
     h("button.button.primary", "Sign in"),
   );
   identity.forgetSecret();
-  const hint = noun === "token" && h("p", "Open the link that the gateway printed when it started, or paste its token.");
+  const hint =
+    noun === "token" && h("p", "Open the link that the gateway printed when it started, or paste its token.");
   return gateCard("Sign in to clawtrio", hint, form);
 }

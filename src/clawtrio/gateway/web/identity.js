@@ -6,7 +6,10 @@ const ALGORITHM = "Ed25519";
 
 const hex = (bytes) => Array.from(new Uint8Array(bytes), (byte) => byte.toString(16).padStart(2, "0")).join("");
 const base64url = (bytes) =>
-  btoa(String.fromCharCode(...new Uint8Array(bytes))).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
+  btoa(String.fromCharCode(...new Uint8Array(bytes)))
+    .replaceAll("+", "-")
+    .replaceAll("/", "_")
+    .replaceAll("=", "");
 
 /** `crypto.randomUUID` is missing on plain HTTP. */
 export const randomId = (bytes = 16) => hex(crypto.getRandomValues(new Uint8Array(bytes)));

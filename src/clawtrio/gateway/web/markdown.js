@@ -58,7 +58,10 @@ export class Markdown {
     this.#openNodes = [];
     const starts = tokens.flatMap((token, index) => (token.type === "space" ? [] : [index]));
     const firstOpen = hasDefinitions ? 0 : (starts.at(-OPEN_BLOCKS) ?? 0);
-    const settled = tokens.slice(0, firstOpen).map((token) => token.raw).join("");
+    const settled = tokens
+      .slice(0, firstOpen)
+      .map((token) => token.raw)
+      .join("");
     const canSettle = rest.startsWith(settled); // The lexer rewrites the source of a few odd blocks.
     tokens.forEach((token, index) => {
       const node = block(token);
@@ -89,7 +92,11 @@ function block(token) {
       return token.ordered ? h("ol", { start: token.start }, items) : h("ul", items);
     }
     case "code": {
-      const header = h("header", h("span", token.lang?.split(/\s/)[0]), copyButton(() => token.text));
+      const header = h(
+        "header",
+        h("span", token.lang?.split(/\s/)[0]),
+        copyButton(() => token.text),
+      );
       return h(".code", header, h("pre", h("code", token.text)));
     }
     case "table":
@@ -102,8 +109,22 @@ function block(token) {
 }
 
 function table({ header, rows }) {
-  const row = (tag, cells) => h("tr", cells.map((cell) => h(tag, { "data-align": cell.align }, inlines(cell))));
-  return h(".scrolls", h("table", h("thead", row("th", header)), h("tbody", rows.map((cells) => row("td", cells)))));
+  const row = (tag, cells) =>
+    h(
+      "tr",
+      cells.map((cell) => h(tag, { "data-align": cell.align }, inlines(cell))),
+    );
+  return h(
+    ".scrolls",
+    h(
+      "table",
+      h("thead", row("th", header)),
+      h(
+        "tbody",
+        rows.map((cells) => row("td", cells)),
+      ),
+    ),
+  );
 }
 
 const inlines = (token) => token.tokens.map(inline);

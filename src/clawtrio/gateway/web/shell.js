@@ -35,7 +35,11 @@ export class Shell {
     parent.replaceChildren(this.#element);
 
     connection.on("state", () => this.#showState(), signal);
-    connection.on(`ready ${REQUESTS}`, coalesced(() => this.#countRequests()), signal);
+    connection.on(
+      `ready ${REQUESTS}`,
+      coalesced(() => this.#countRequests()),
+      signal,
+    );
     addEventListener("hashchange", () => this.#route(), { signal });
     addEventListener("keydown", (event) => this.#onKey(event), { signal });
     morph(this.#operations, icon("pulse"), "Operations");

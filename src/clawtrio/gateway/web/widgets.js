@@ -57,7 +57,11 @@ export function toast(text) {
 }
 
 export function openDialog(title, content, look = "") {
-  const header = h("header", h("h2", title), iconButton("close", "Close", () => dialog.close()));
+  const header = h(
+    "header",
+    h("h2", title),
+    iconButton("close", "Close", () => dialog.close()),
+  );
   const dialog = h(`dialog${look}`, { "aria-label": title }, header, content);
   dialog.addEventListener("close", () => dialog.remove());
   document.body.append(dialog);

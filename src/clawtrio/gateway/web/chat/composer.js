@@ -38,7 +38,10 @@ export class Composer {
       if (!event.clipboardData.getData("text/plain")) return this.attach(event.clipboardData.files);
     });
     this.#picker.onchange = reporting(() => this.attach(this.#picker.files).finally(() => (this.#picker.value = "")));
-    connection.call("commands.list").then(({ commands }) => (this.#commands = commands), () => {});
+    connection.call("commands.list").then(
+      ({ commands }) => (this.#commands = commands),
+      () => {},
+    );
     this.setRunning(false);
     queueMicrotask(() => this.#changed()); // By then the field is in the document, and can be measured.
   }
@@ -92,9 +95,14 @@ export class Composer {
     this.#field.style.height = "auto";
     this.#field.style.height = `${this.#field.scrollHeight}px`;
     this.#send.disabled = !text.trim() && !this.#files.length;
-    morph(this.#tray, this.#files.map((file) => this.#chip(file)));
+    morph(
+      this.#tray,
+      this.#files.map((file) => this.#chip(file)),
+    );
     const typed = /^\/\S*$/.test(text) && text.toLowerCase();
-    this.#offer(this.#commands.filter(({ textAliases }) => typed && textAliases.some((name) => name.startsWith(typed))));
+    this.#offer(
+      this.#commands.filter(({ textAliases }) => typed && textAliases.some((name) => name.startsWith(typed))),
+    );
     try {
       sessionStorage.setItem(`draft ${this.#key}`, text);
     } catch {
@@ -103,7 +111,11 @@ export class Composer {
   }
 
   #chip(file) {
-    const remove = () => this.#write(this.#field.value, this.#files.filter((other) => other !== file));
+    const remove = () =>
+      this.#write(
+        this.#field.value,
+        this.#files.filter((other) => other !== file),
+      );
     return h(".attachment", attachmentView(file), iconButton("close", `Remove ${file.fileName}`, remove));
   }
 

@@ -98,5 +98,5 @@ function gauge({ totalTokens = 0, totalTokensFresh, contextTokens }) {
     "aria-valuetext": `${text} tokens`,
     "data-tone": share >= FULL_SHARE && "warn",
   };
-  return h(".gauge", attributes, h("span.ring", { style: { "--share": share } }), h("span", text));
+  return h(".gauge", attributes, h("span.level", { style: { "--share": share } }), h("span", text));
 }

@@ -17,7 +17,10 @@ function blocksOf({ content }) {
 }
 
 const ofType = (message, type) => blocksOf(message).filter((block) => block.type === type);
-export const textOf = (message) => ofType(message, "text").map((block) => block.text).join("");
+export const textOf = (message) =>
+  ofType(message, "text")
+    .map((block) => block.text)
+    .join("");
 
 export function picture({ mimeType, data }) {
   const image = () => h("img", { src: `data:${mimeType};base64,${data}`, alt: "Attached image" });
@@ -25,7 +28,10 @@ export function picture({ mimeType, data }) {
   return h("button.picture", { type: "button", title: "Enlarge", onclick: enlarge }, image());
 }
 
-const picturesOf = (message) => ofType(message, "image").filter((block) => block.data).map(picture);
+const picturesOf = (message) =>
+  ofType(message, "image")
+    .filter((block) => block.data)
+    .map(picture);
 
 export function userBubble(text, pictures, title) {
   return [pictures.length > 0 && h(".pictures", pictures), text && h(".bubble", { dir: "auto", title }, text)];
@@ -121,7 +127,10 @@ export class Stretch {
 
   #answer(message, streamed) {
     const text = textOf(message);
-    const thoughts = ofType(message, "thinking").map((block) => block.thinking).join("\n\n").trim();
+    const thoughts = ofType(message, "thinking")
+      .map((block) => block.thinking)
+      .join("\n\n")
+      .trim();
     const markdown = streamed?.text && text.startsWith(streamed.text) ? streamed : new Markdown();
     markdown.show(text);
     const cards = ofType(message, "toolCall").map((call) => {
@@ -135,7 +144,13 @@ export class Stretch {
       text && markdown.element,
       cards,
       ending(message),
-      text && !cards.length && h("footer", copyButton(() => text), h("small", about)),
+      text &&
+        !cards.length &&
+        h(
+          "footer",
+          copyButton(() => text),
+          h("small", about),
+        ),
     );
   }
 }

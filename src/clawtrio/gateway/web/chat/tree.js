@@ -80,7 +80,10 @@ export async function openTree(connection, key, exists) {
     const earlier = tree.hasMore && limit < MOST_ENTRIES && button("Show earlier entries", showEarlier, ".small");
     morph(list, earlier, rows.length ? rows.map(row) : empty("Nothing here yet", "Send a message first."));
     const actions = [
-      button("Fork into a new session", act("sessions.fork", (fork) => (location.hash = chatLink(fork.key)))),
+      button(
+        "Fork into a new session",
+        act("sessions.fork", (fork) => (location.hash = chatLink(fork.key))),
+      ),
       button("Continue from here", act("sessions.branch"), ".primary"),
     ];
     morph(footer, chosen ? actions : h("small", "Choose an entry to go back to it. Nothing after it is lost."));

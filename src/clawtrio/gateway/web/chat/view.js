@@ -215,7 +215,10 @@ export class ChatView {
     const approvals = (this.#state?.approvals ?? []).map((approval) => approvalCard(this.#connection, approval));
     const queued = this.#pending.filter((turn) => turn.phase === "queued");
 
-    morph(this.#unsent, unsent.map((message) => outgoing(message, isReady, actions)));
+    morph(
+      this.#unsent,
+      unsent.map((message) => outgoing(message, isReady, actions)),
+    );
     morph(this.#requests, approvals, queue(queued, this.#steered, cancel));
     morph(this.#status, this.#statusLine(unsent.length + queued.length));
     this.#composer.setRunning(Boolean(running));

@@ -32,10 +32,15 @@ export function devices({ identity, act }) {
     const { deviceId } = device;
     const remove = async () => {
       const effect = h("p", "It is disconnected, and its own token stops working.");
-      if (await ask("Remove this device?", effect, "Remove", ".danger")) await act("device.pair.remove", { deviceId })();
+      if (await ask("Remove this device?", effect, "Remove", ".danger"))
+        await act("device.pair.remove", { deviceId })();
     };
     const end = deviceId === identity.deviceId ? badge("This browser") : button("Remove", remove, ".small");
-    return row(deviceId, { name: nameOf(device), details: [...facts(device), `paired ${ago(device.approvedAtMs)}`], end });
+    return row(deviceId, {
+      name: nameOf(device),
+      details: [...facts(device), `paired ${ago(device.approvedAtMs)}`],
+      end,
+    });
   }
 
   return {
@@ -44,6 +49,8 @@ export function devices({ identity, act }) {
     everyMs: 10_000,
     events: "device.pair.requested device.pair.resolved",
     draw: ({ pending, paired }) =>
-      pending.length + paired.length ? h("ul.card", pending.map(asking), paired.map(known)) : empty("No device is paired"),
+      pending.length + paired.length
+        ? h("ul.card", pending.map(asking), paired.map(known))
+        : empty("No device is paired"),
   };
 }

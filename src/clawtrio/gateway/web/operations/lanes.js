@@ -24,8 +24,9 @@ export function lanes({ connection, signal, act }) {
   function state({ runId, activity, quietMs, joined, position, behind }, now) {
     if (joined) return badge("Joined");
     if (!activity) return badge(behind.startsWith("lane:") ? "Waits for a slot" : `Queued #${position}`);
-    if (activity === "waiting" || !(quietMs >= QUIET_MS || warnedAt.has(runId))) return badge(ACTIVITIES[activity], "good");
-    if (quietMs >= STALLED_MS || warnedAt.get(runId) >= now - quietMs) return badge(`Stalled ${duration(quietMs)}`, "bad");
+    if (activity === "waiting") return badge(ACTIVITIES.waiting);
+    const hasStalled = quietMs >= STALLED_MS || warnedAt.get(runId) >= now - quietMs;
+    if (hasStalled) return badge(`Stalled ${duration(quietMs)}`, "bad");
     return quietMs >= QUIET_MS ? badge(`Quiet ${duration(quietMs)}`, "warn") : badge(ACTIVITIES[activity], "good");
   }
 
@@ -46,15 +47,27 @@ export function lanes({ connection, signal, act }) {
     const sessions = [...Map.groupBy(pending, (turn) => turn.sessionKey)];
     const byLane = Map.groupBy(sessions, ([, turns]) => turns[0].lane);
     const busy = ([name, inLane]) => {
-      const runningFirst = inLane.toSorted(([, [a]], [, [b]]) => !a.activity - !b.activity || a.acceptedAt - b.acceptedAt);
-      return h(".card.chains", { "data-key": name }, h(".caption", `In ${name}`), runningFirst.map((each) => chain(each, ts)));
+      const runningFirst = inLane.toSorted(
+        ([, [a]], [, [b]]) => !a.activity - !b.activity || a.acceptedAt - b.acceptedAt,
+      );
+      return h(
+        ".card.chains",
+        { "data-key": name },
+        h(".caption", `In ${name}`),
+        runningFirst.map((each) => chain(each, ts)),
+      );
     };
     return [
       h(".tiles", lanes.map(tile)),
       [...byLane].map(busy),
       hasMore && h("small", `Only the first ${LISTED_TURNS} turns are listed.`),
       ended.length > 0 &&
-        h("ul.card", { "data-key": "ended" }, h("li.caption", "Ended last"), ended.slice(0, LISTED_ENDED).map(outcomeRow)),
+        h(
+          "ul.card",
+          { "data-key": "ended" },
+          h("li.caption", "Ended last"),
+          ended.slice(0, LISTED_ENDED).map(outcomeRow),
+        ),
     ];
   }
 

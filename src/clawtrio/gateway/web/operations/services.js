@@ -29,7 +29,14 @@ export function tasks({ act }) {
     return list(shown.map(taskRow), shown.length < tasks.length && "Older tasks are not listed.");
   }
 
-  return { title: "Background tasks", method: "tasks.list", params: { limit: 500 }, everyMs: 10_000, events: "task", draw };
+  return {
+    title: "Background tasks",
+    method: "tasks.list",
+    params: { limit: 500 },
+    everyMs: 10_000,
+    events: "task",
+    draw,
+  };
 }
 
 function when({ kind, expr, tz, at, everyMs }) {
@@ -59,10 +66,18 @@ export const cronJobs = () => ({
 });
 
 function accountRow(label, { accountId, connected, running, lastError, lastInboundAt, lastOutboundAt }) {
-  const [state, tone] = connected ? ["Connected", "good"] : running ? ["Connecting", "warn"] : ["Stopped", lastError && "bad"];
+  const [state, tone] = connected
+    ? ["Connected", "good"]
+    : running
+      ? ["Connecting", "warn"]
+      : ["Stopped", lastError && "bad"];
   return row(`${label} ${accountId}`, {
     name: label,
-    details: [accountId, lastInboundAt && `heard ${ago(lastInboundAt)}`, lastOutboundAt && `sent ${ago(lastOutboundAt)}`],
+    details: [
+      accountId,
+      lastInboundAt && `heard ${ago(lastInboundAt)}`,
+      lastOutboundAt && `sent ${ago(lastOutboundAt)}`,
+    ],
     problem: lastError && `Last error: ${lastError}`,
     end: badge(state, tone),
   });

@@ -29,14 +29,20 @@ export function usage({ redraw }) {
   function draw(summary) {
     if (!summary.calls) return h(".card", empty("No usage yet", "Tokens and cost appear after the first reply."));
     const days = lastDays(summary, length);
-    const cells = Map.groupBy(days.flatMap((day) => Object.entries(day.models)), ([model]) => model);
+    const cells = Map.groupBy(
+      days.flatMap((day) => Object.entries(day.models)),
+      ([model]) => model,
+    );
     const models = [...cells].map(([name, pairs]) => ({ name, ...sum(pairs.map(([, totals]) => totals)) }));
     models.sort((a, b) => tokens(b) - tokens(a));
     const ever = `${count(tokens(summary))} tokens and ${dollars(summary.cost)} in all time`;
     return [
       h(".toolbar", h("small", ever), h(".segments", { role: "group", "aria-label": "Period" }, RANGES.map(choice))),
       models.length
-        ? [h(".plots", plot("Tokens", days, models, tokens, count), plot("Cost", days, models, cost, dollars)), table(models)]
+        ? [
+            h(".plots", plot("Tokens", days, models, tokens, count), plot("Cost", days, models, cost, dollars)),
+            table(models),
+          ]
         : h(".card", empty(`Nothing in the last ${length} days`)),
     ];
   }
@@ -70,14 +76,25 @@ function plot(title, days, models, measure, format) {
   const top = roundUp(highest);
 
   function bar(day) {
-    const parts = models.flatMap(({ name }, rank) => (day.models[name] ? { name, rank, value: measure(day.models[name]) } : []));
-    const lines = [`${day.label}: ${format(totalOf(day))}`, ...parts.map(({ name, value }) => `${name}: ${format(value)}`)];
+    const parts = models.flatMap(({ name }, rank) =>
+      day.models[name] ? { name, rank, value: measure(day.models[name]) } : [],
+    );
+    const lines = [
+      `${day.label}: ${format(totalOf(day))}`,
+      ...parts.map(({ name, value }) => `${name}: ${format(value)}`),
+    ];
     const piece = ({ rank, value }) => h("i", { style: { ...colour(rank), height: `${(100 * value) / top}%` } });
     return h(".day", { role: "img", title: lines.join("\n") }, parts.map(piece));
   }
 
-  const scale = h(".scale", [top, top / 2, 0].map((value) => h("small", format(value))));
-  const dates = h(".dates", [0, days.length >> 1, -1].map((index) => h("small", days.at(index).label)));
+  const scale = h(
+    ".scale",
+    [top, top / 2, 0].map((value) => h("small", format(value))),
+  );
+  const dates = h(
+    ".dates",
+    [0, days.length >> 1, -1].map((index) => h("small", days.at(index).label)),
+  );
   return h("figure.card", caption, h(".plot", scale, h(".days", days.map(bar)), dates));
 }
 
@@ -85,8 +102,15 @@ function table(models) {
   const line = (model, rank) => {
     const counts = [model.calls, model.input, model.output, model.cacheRead + model.cacheWrite].map(count);
     const name = h("th", { scope: "row" }, h("i.swatch", { style: colour(rank) }), model.name);
-    return h("tr", name, [...counts, dollars(model.cost)].map((text) => h("td", text)));
+    return h(
+      "tr",
+      name,
+      [...counts, dollars(model.cost)].map((text) => h("td", text)),
+    );
   };
-  const head = h("tr", ["Model", "Calls", "Input", "Output", "Cached", "Cost"].map((text) => h("th", text)));
+  const head = h(
+    "tr",
+    ["Model", "Calls", "Input", "Output", "Cached", "Cost"].map((text) => h("th", text)),
+  );
   return h(".card.scrolls", h("table.figures", h("thead", head), h("tbody", models.map(line))));
 }

@@ -20,7 +20,12 @@ export class OperationsView {
     const { server, snapshot } = app.connection.hello;
     const about = [`clawtrio ${server.version}`, snapshot.stateDir].join(" · ");
     const header = h("header.bar", app.menuButton(), h(".title", h("h1", "Operations"), h("small", about)));
-    this.#scroller.append(h(".panels", PANELS.map((describe) => mount(describe, app, signal))));
+    this.#scroller.append(
+      h(
+        ".panels",
+        PANELS.map((describe) => mount(describe, app, signal)),
+      ),
+    );
     this.element = h(".view", header, this.#scroller);
     document.title = "Operations · clawtrio";
   }
@@ -61,7 +66,7 @@ function mount(describe, { connection, identity }, signal) {
   const timer = setInterval(load, panel.everyMs);
   signal.addEventListener("abort", () => clearInterval(timer));
   document.addEventListener("visibilitychange", load, { signal });
-  connection.on(`ready ${panel.events ?? ""}`, load, signal);
+  connection.on(`ready ${panel.events ?? ""}`.trim(), load, signal);
   load();
   return section;
 }
