@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from clawtrio import open_engine
+from clawtrio.clock import system_clock
 from clawtrio.transcript.branch import read_branch
 from clawtrio.transcript.file import upgrade
 from clawtrio.transcript.history import context_json
 from clawtrio.transcript.scanner import AVAILABLE_ISAS
 from clawtrio.transcript.source import BytesSource
 from clawtrio.transcript.usage import read_usage
+from tests.support.model_servers import APIS, open_model_server
 from tests.support.transcripts import TIME, expected_usage
 
 pytestmark = pytest.mark.peers
@@ -56,3 +59,21 @@ def test_usage_is_what_json_adds_up(path, isa):
     assert (found.input, found.output) == (expected["input"], expected["output"])
     assert (found.cache_read, found.cache_write) == (expected["cacheRead"], expected["cacheWrite"])
     assert found.cost == pytest.approx(expected["cost"], rel=1e-12)
+
+
+@pytest.mark.parametrize("window", [1_000_000, 16_000])
+@pytest.mark.parametrize("api", APIS)
+async def test_the_conversation_goes_on_through_every_api(path, api, window):
+    state, now = path.with_name("state"), system_clock()
+    (sessions := state / "agents/main/sessions").mkdir(parents=True)
+    (sessions / "old.jsonl").write_bytes(path.read_bytes())
+    row = {"sessionId": "old", "updatedAt": now, "sessionStartedAt": now}
+    (sessions / "sessions.json").write_text(json.dumps({"agent:main:main": row}))
+    async with (
+        open_model_server(lambda call: call.say("Noted."), window=window) as server,
+        open_engine(state, config=server.config(api, reasoning=True)) as engine,
+    ):
+        for text in ("Go on.", "漢字🎉" * 800):
+            assert (await (await engine.submit("main", text)).outcome()).text == "Noted."
+    first = next(call for call in server.calls if call.tools)
+    assert len(first.turns) > 400 if window > 16_000 else "<summary>\nNoted." in first.text
