@@ -13,7 +13,7 @@ from clawtrio.errors import ConfigError
 from clawtrio.testing import call as tool_call
 from tests.channels.scene import on, until
 from tests.channels.services import Telegram
-from tests.support.gateway import Refused, command_line, open_served
+from tests.support.gateway import TOKEN, Refused, command_line, open_served
 
 pytestmark = on(Telegram)
 GROUP = {"group": True, "mention": True}
@@ -130,6 +130,30 @@ async def test_no_draft_is_shown(scene, config, streaming, pieces, shown):
         typed = len(scene.fake.typing)
         await trio.sleep(20)
         assert (scene.fake.texts("owner"), len(scene.fake.typing)) == (shown, typed)
+
+
+async def test_a_session_that_may_not_send_shows_no_notice_either(scene):
+    async with scene.running(
+        {"session": {"sendPolicy": {"rules": [{"action": "deny", "match": {"chatType": "group"}}]}}}
+    ):
+        (await scene.begin("owner", "Write", **GROUP)).answer(tool_call("write", path="a.txt", content="private"))
+        await until(scene.engine.approvals.pending)
+        (await scene.begin("owner", "Hello")).answer("Hi")
+        await scene.shows("owner", "Hi")
+        assert [message.chat for message in scene.fake.shown] == ["owner"]
+
+
+async def test_a_reply_waits_for_a_wrong_address_to_be_mended(scene):
+    async def not_found(request):
+        return 404, b"<html>"
+
+    async with scene.running():
+        call = await scene.begin("owner", "Hello")
+        scene.fake.answer = not_found
+        call.answer("Kept")
+        await scene.status(lambda status: status["failingChats"])
+        del scene.fake.answer
+        await scene.shows("owner", "Kept")
 
 
 async def test_typing_starts_in_the_queue_and_a_drop_is_told(scene):
@@ -251,14 +275,18 @@ async def test_an_own_channels_settings_are_checked(service, world):
             pass
 
 
-async def test_the_pairing_command_works_with_no_gateway_running(service, tmp_path, nursery):
+async def test_the_commands_show_the_status_and_pair_with_no_gateway_running(service, tmp_path, nursery):
     fake = service()
     await fake.start(nursery)
     (tmp_path / "token").write_text(f"{fake.token}\r\n", "utf-8-sig")
-    (tmp_path / "openclaw.json").write_text(json.dumps({"channels": {"telegram": {"tokenFile": "token"}}}))
+    config = {"gateway": {"auth": {"token": TOKEN}}, "channels": {"telegram": {"tokenFile": "token"}}}
+    (tmp_path / "openclaw.json").write_text(json.dumps(config))
     async with open_served(tmp_path, {"channels": {"telegram": {"apiRoot": fake.url}}}):
         fake.say("ann", "Hello")
         (offer,) = await until(lambda: fake.texts("ann"), 20)
+        arguments, options = command_line(tmp_path, "status")
+        status = await trio.run_process(arguments, capture_stdout=True, **options)
+        assert re.search(rb"telegram +default +connected +1 +0", status.stdout)
     for words, expected in [(offer.split()[-4:], "telegram:1002 may now write"), (["pairing"], "approved")]:
         arguments, options = command_line(tmp_path, *words)
         assert expected in subprocess.run(arguments, capture_output=True, text=True, check=True, **options).stdout

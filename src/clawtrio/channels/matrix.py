@@ -201,7 +201,9 @@ class Matrix(Channel):
         url, headers = f"{self._root}/_matrix/client/v3/{path}", {"authorization": f"Bearer {self._token}"}
         answer = await web.call(self.link.http, verb, url, body, headers, within_s)
         if answer.status >= 300:
-            raise answer.refusal(answer.json.get("error"), answer.json.get("retry_after_ms", 0) / 1000)
+            raise answer.refusal(
+                answer.json.get("error") or answer.json.get("errcode"), answer.json.get("retry_after_ms", 0) / 1000
+            )
         return answer.json
 
 

@@ -96,6 +96,8 @@ class Telegram(Channel):
         url = f"{self._root}/bot{self._token}/{method}"
         answer = await web.call(self.link.http, "POST", url, given, within_s=within_s)
         if not answer.json.get("ok"):
+            if answer.status == 404:
+                raise DeliveryError("Telegram knows no such bot: check botToken and apiRoot")
             raise answer.refusal(answer.json.get("description"), answer.json.get("parameters", {}).get("retry_after"))
         return answer.json["result"]
 

@@ -38,15 +38,15 @@ class Answer(NamedTuple):
         return self.decoded if isinstance(self.decoded, dict) else {}
 
     def refusal(self, why: object = None, retry_after_s: object = None, permanent: bool | None = None) -> DeliveryError:
-        """A refused token is not permanent: replies wait in the outbox for the owner to replace it."""
+        """A wrong token or address is not permanent: replies wait in the outbox for the owner to mend it."""
         wait_s = None
         with suppress(ValueError):
             wait_s = float(str(retry_after_s or self.headers.get("retry-after")))
+        if permanent is None:
+            permanent = bool(why) and 400 <= self.status < 500 and self.status not in (401, 408, 429)
         return DeliveryError(
             f"{str(why or 'No usable answer')[:300]} (HTTP {self.status})",
-            permanent=400 <= self.status < 500 and self.status not in (401, 408, 429)
-            if permanent is None
-            else permanent,
+            permanent=permanent,
             retry_after_s=min(wait_s, MAX_RETRY_AFTER_S) if wait_s and 0 < wait_s < math.inf else None,
         )
 
@@ -164,4 +164,10 @@ async def _connect(host: str, port: int, secure: bool) -> trio.SocketStream | tr
     if not secure:
         return await trio.open_tcp_stream(host, port)
     context = await trio.to_thread.run_sync(ssl.create_default_context)
-    return await trio.open_ssl_over_tcp_stream(host, port, ssl_context=context, https_compatible=True)
+    stream = await trio.open_ssl_over_tcp_stream(host, port, ssl_context=context, https_compatible=True)
+    try:
+        await stream.do_handshake()  # Left to the WebSocket library, a bad certificate would show as a timeout.
+    except BaseException:
+        await trio.aclose_forcefully(stream)
+        raise
+    return stream

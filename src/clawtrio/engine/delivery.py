@@ -32,6 +32,7 @@ class Delivery:
         self._storage, self._policy, self._nursery = storage, policy, nursery
         self._couriers: dict[str, Courier] = {}
         self._chats: dict[Route, deque[Outgoing]] = {}
+        self._notice_ids: set[str] = set()
 
     @property
     def waiting(self) -> int:
@@ -65,9 +66,10 @@ class Delivery:
         self.take(outbox)
 
     def send_notice(self, about: Inbound, text: str) -> None:
-        """A notice is stale after a restart, so it is not stored."""
+        """A notice is stale after a restart, so it is not stored. The send policy holds for it as for a reply."""
         if about.route.to and about.route.channel in self._couriers and not about.options.background:
-            self.take([Outgoing(id=uuid.uuid4().hex, session_key=about.session_key, route=about.route, text=text)])
+            self._notice_ids.add(notice_id := uuid.uuid4().hex)
+            self.take([Outgoing(id=notice_id, session_key=about.session_key, route=about.route, text=text)])
 
     def replies(self, ended: Sequence[tuple[Inbound, Outcome]], row: SessionRow | None) -> list[Outgoing]:
         return [
@@ -88,10 +90,14 @@ class Delivery:
     async def _drain(self, route: Route) -> None:
         chat = self._chats[route]
         while chat:
-            await self._offer(chat[0])
-            with suppress(StorageError):  # It is then sent again after a restart.
-                await self._storage.delivered(chat[0].id)
-            chat.popleft()
+            outgoing = chat[0]
+            with suppress(StorageError):  # A reply is then sent again after a restart.
+                if outgoing.id not in self._notice_ids:
+                    await self._offer(outgoing)
+                    await self._storage.delivered(outgoing.id)
+                elif await self.permits(outgoing.session_key, route):
+                    await self._offer(outgoing)
+            self._notice_ids.discard(chat.popleft().id)
         del self._chats[route]
 
     async def _offer(self, outgoing: Outgoing) -> None:
