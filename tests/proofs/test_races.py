@@ -9,6 +9,7 @@ import trio
 
 from clawtrio.envelope import Sender
 from clawtrio.errors import Unavailable
+from clawtrio.storage.local.disk import make_folder
 from clawtrio.testing import call as tool_call
 from tests.support.crashing_disk import CrashingDisk, FailingDisk
 from tests.support.world import MAIN, ended, queue, run_inline
@@ -251,3 +252,11 @@ async def test_a_transcript_without_a_readable_line_is_reported(world, caplog):
     await world.turn("again")
     assert "one JSON object a line" in caplog.text
     assert any("hello" in backup.read_text() for backup in path.parent.glob("*.bak.*"))
+
+
+def test_a_folder_whose_first_sync_failed_is_synced_when_it_is_next_needed(tmp_path):
+    with FailingDisk() as steps:
+        with pytest.raises(OSError, match="No space"):
+            make_folder(tmp_path / "sessions")
+        make_folder(tmp_path / "sessions")
+    assert steps.steps == ["sync_folder", "sync_folder"]
