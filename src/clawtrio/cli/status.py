@@ -8,7 +8,7 @@ import click
 
 from clawtrio import __version__
 from clawtrio.cli.options import json_option, with_config
-from clawtrio.cli.output import duration, print_fields, print_json, say
+from clawtrio.cli.output import duration, print_fields, print_json, print_table, say
 from clawtrio.cli.reach import ask, gateway_pid
 from clawtrio.cli.stored import default_model, latest_rows, print_sessions, row_views
 from clawtrio.config.resolved import Config
@@ -27,7 +27,7 @@ def command(config: Config, check: bool, as_json: bool) -> int:
     """Show the gateway, the model and the latest sessions."""
     page, model = latest_rows(config, RECENT_SESSIONS), default_model(config, config.default_agent)
     gateway, recent = _gateway(config), row_views(config, page.rows)
-    pending = gateway.pop("pendingTurns", None)
+    pending, channels = gateway.pop("pendingTurns", None), gateway.pop("channels", {})
     if pending is None and not config.own.database.url:
         with read_only_journal(config) as journal:
             [pending] = journal.execute("SELECT count(*) FROM inbox").fetchone()
@@ -39,6 +39,7 @@ def command(config: Config, check: bool, as_json: bool) -> int:
                 "gateway": gateway,
                 "model": model and model.ref,
                 "agents": config.agent_ids,
+                "channels": channels,
                 "pendingTurns": pending,
                 "sessions": {"count": page.total, "recent": recent},
             }
@@ -52,6 +53,10 @@ def command(config: Config, check: bool, as_json: bool) -> int:
             pending_messages=pending,
             sessions=page.total,
         )
+        if channels:
+            say()
+            rows = (_channel_row(name, account) for name, accounts in channels.items() for account in accounts)
+            print_table(("Channel", "Account", "State", ">Pairing", ">Undelivered", "Problem"), rows)
         if recent:
             say()
             print_sessions(recent)
@@ -63,12 +68,20 @@ def _gateway(config: Config) -> dict[str, Any]:
         return {"running": False, "reachable": False}
     from clawtrio.gateway.port import noted_port
 
-    about = {"running": True, "pid": pid, "port": noted_port(config, pid)}
+    about: dict[str, Any] = {"running": True, "pid": pid, "port": noted_port(config, pid)}
     try:
         live = ask(config, "status")
+        channels = ask(config, "channels.status")["channelAccounts"] if config.chat_services else {}
     except ClawtrioError as error:
         return {**about, "reachable": False, "error": str(error)}
+    about["channels"] = channels
     return {**about, "reachable": True, **{name: live[name] for name in ("uptimeMs", "lanes", "pendingTurns")}}
+
+
+def _channel_row(name: str, account: dict[str, Any]) -> tuple[object, ...]:
+    state = "connected" if account["connected"] else "connecting" if account["running"] else "not started"
+    counts = account["pairingRequests"], account["undelivered"]
+    return name, account["accountId"], state, *counts, account.get("lastError")
 
 
 def _in_words(gateway: dict[str, Any]) -> str:
