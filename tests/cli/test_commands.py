@@ -7,7 +7,6 @@ import time
 import pytest
 
 from clawtrio.cli import COMMANDS
-from clawtrio.gateway.client import note_port
 from tests.support.gateway import MAIN, PROXIED, TOKEN, Device, Refused, open_served
 
 DAY_MS = 86_400_000
@@ -158,7 +157,6 @@ def test_usage_follows_every_change_of_the_files(cli, state):
 async def test_the_queue_and_devices_with_and_without_a_gateway(async_cli, state):
     (state / "openclaw.json").write_text(json.dumps({"gateway": {"auth": {"token": TOKEN}}}))
     async with open_served(state, {"messages": {"queue": {"mode": "followup"}}}) as served:
-        note_port(served.engine.config, served.gateway.url)
         client, device = await served.connect(), Device()
         first, second, third, fourth = [await client.send(text) for text in ("a", "b", "c", "d")]
         assert (await async_cli("status", "--check", "--json")).json["pendingTurns"] == 4
