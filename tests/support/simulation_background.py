@@ -122,8 +122,6 @@ class BackgroundJudge(Judge):
             self.require(event.run_id not in self._unwanted, f"{event.run_id} came after its session was stopped")
         elif isinstance(event, events.ToolStarted) and event.name == "sessions_send":
             self.lending[event.run_id] += 1
-        elif isinstance(event, events.ToolEnded) and event.result.tool_name == "sessions_send":
-            self.lending[event.run_id] = 0
         elif isinstance(event, events.SessionStopped) and event.by.admin and self.automation:
             for entry in self.automation.tasks.asked_by(event.session_key):
                 if not self.engine.turns.handle(news := f"announce:{entry.task.id}"):
@@ -147,6 +145,7 @@ class BackgroundJudge(Judge):
             super().writing(data)
 
     def _check_memory(self, key, request):
+        self.lending[self._running.get(key)] = 0  # A run that is stopped while it waits never takes its place back.
         if self._running.get(key) not in self._own:
             super()._check_memory(key, request)
 
