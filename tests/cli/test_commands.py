@@ -227,12 +227,12 @@ def test_doctor_mends_a_store_and_takes_no_transcript_for_an_orphan(cli, state, 
     assert said(cli) == ["a", "b"]
 
 
-@pytest.mark.parametrize("arguments", ["usage", "sessions search a", "sessions export main", "queue abort --all"])
+@pytest.mark.parametrize("arguments", ["usage", "sessions search a", "sessions export main"])
 def test_old_files_do_not_stand_in_for_a_database(cli, state, monkeypatch, arguments):
     seed(state, "main", "ab")
     monkeypatch.setenv("CLAWTRIO_DATABASE_URL", f"postgresql:///unused?host={state}")
     result = cli(*arguments.split())
-    assert (result.code, "kept in PostgreSQL" in result.err) == (2, True)
+    assert (result.code, "The database cannot be used" in result.err) == (74, True)
 
 
 def test_the_unit_quotes_paths_and_is_not_replaced_unasked(cli, state):

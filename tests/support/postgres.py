@@ -53,6 +53,12 @@ class Server:
         """As a crash would."""
         self._run("pg_ctl", "-w", "-m", "immediate", "stop", check=check)
 
+    def cpu_s(self):
+        """Of the server's processes that are alive. Linux only."""
+        leader = (self._folder / "postmaster.pid").read_text().split()[0]
+        pids = [leader, *Path(f"/proc/{leader}/task/{leader}/children").read_text().split()]
+        return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
+
     def url(self, name):
         return f"postgresql://postgres:{PASSWORD}@127.0.0.1:{self.port}/{name}"
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Literal
+from typing import Final, Literal, ParamSpec, TypeVar
 
 import trio
 
@@ -21,6 +21,11 @@ from clawtrio.envelope import OWNER, Sender
 from clawtrio.errors import InvalidRequest
 from clawtrio.nursery import open_plain_nursery
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+DUTY: Final = "automation"
+
 
 class Automation:
     """Made by `open_automation`."""
@@ -29,7 +34,21 @@ class Automation:
         self.tasks, self.heartbeats = Tasks(engine, nursery), Heartbeats(engine, nursery)
         self.cron = Scheduler(engine, self.tasks, self.heartbeats, nursery)
         self.jobs = self.cron.jobs
+        self.tools = (CronTool(engine, self.cron).tool, *SessionTools(engine, self.tasks).tools)
         self._engine = engine
+
+    def share(self, name: str, function: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
+        """Among several nodes, only one has the parts. This makes a function that uses them callable on any."""
+        return self._engine.nodes.on_duty(DUTY, name, function)
+
+    @asynccontextmanager
+    async def running(self, keeps_time: bool) -> AsyncIterator[None]:
+        with self._engine.listen(self.tasks.hear), self._engine.listen(self.heartbeats.hear):
+            await self.heartbeats.start(keeps_time)
+            await self.jobs.load()
+            await self.tasks.recover()
+            self.cron.start(keeps_time)
+            yield
 
     async def wake(
         self,
@@ -60,19 +79,26 @@ class Automation:
 
 
 @asynccontextmanager
-async def open_automation(engine: Engine, *, keeps_time: bool = True) -> AsyncIterator[Automation]:
+async def open_automation(
+    engine: Engine, *, keeps_time: bool = True, on_open: Callable[[Automation], None] = lambda _: None
+) -> AsyncIterator[Automation]:
     """Run cron jobs, heartbeats and subagents for the length of an `async with` block, and offer their tools.
 
     Open the engine with `paused=True` and start it inside the block, so that resumed turns find the tools.
     Without `keeps_time`, jobs can be read and changed, but neither they nor heartbeats fall due.
+    `on_open` is the place to add watchers: among several nodes it is called whenever this one takes the work over.
     """
+    if engine.nodes.are_several:
+        from clawtrio.automation.shared import SharedAutomation
+
+        shared = SharedAutomation(engine, keeps_time, on_open)
+        async with shared.taking_turns():
+            yield shared
+        return
     async with open_plain_nursery() as nursery:
         automation = Automation(engine, nursery)
-        for tool in (CronTool(engine, automation.cron).tool, *SessionTools(engine, automation.tasks).tools):
+        for tool in automation.tools:
             engine.add_tool(tool)
-        with engine.listen(automation.tasks.hear), engine.listen(automation.heartbeats.hear):
-            await automation.heartbeats.start(keeps_time)
-            await automation.jobs.load()
-            await automation.tasks.recover()
-            automation.cron.start(keeps_time)
+        on_open(automation)
+        async with automation.running(keeps_time):
             yield automation

@@ -101,6 +101,7 @@ class Account:
         return {name: value for name, value in status.items() if value is not None}
 
     async def stay_connected(self) -> None:
+        self._connected_s = None  # Another node may have had the connection since this one did.
         while True:
             asked_pause_s = None
             try:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 import trio
 from msgspec import structs
@@ -22,13 +22,15 @@ from clawtrio.config.resolved import Config
 from clawtrio.config.schema import BadValue, Builder
 from clawtrio.config.tree import dotted
 from clawtrio.engine.engine import Engine
-from clawtrio.envelope import Inbound, Route, Sender
-from clawtrio.errors import ConfigError, InvalidRequest
+from clawtrio.envelope import Inbound, Outgoing, Route, Sender
+from clawtrio.errors import ConfigError, InvalidRequest, Unavailable
 from clawtrio.nursery import open_plain_nursery
 
 log = logging.getLogger("clawtrio.channels")
 
 A = TypeVar("A", bound=AccountSettings)
+
+STATUS_PATIENCE_S: Final = 1
 
 
 class Channels:
@@ -37,6 +39,7 @@ class Channels:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._kinds: list[type[Channel]] = []
+        self._status_on_duty: dict[str, Callable[[str], Awaitable[list[dict[str, Any]]]]] = {}
         self._accounts: dict[str, dict[str, Account]] = {}
         """The first account of a service is its default."""
 
@@ -54,6 +57,17 @@ class Channels:
     def status(self) -> dict[str, list[dict[str, Any]]]:
         """By service, how each of its accounts is doing."""
         return {name: [account.status() for account in self.accounts(name)] for name in self._accounts}
+
+    async def live_status(self) -> dict[str, list[dict[str, Any]]]:
+        """`status`, from the nodes that have the connections. A service that none has is as this node sees it."""
+        status = self.status()
+        for name in status:
+            with suppress(Unavailable), trio.move_on_after(STATUS_PATIENCE_S):
+                status[name] = await self._status_on_duty[name](name)
+        return status
+
+    async def _status_of(self, name: str) -> list[dict[str, Any]]:
+        return self.status().get(name, [])
 
     async def approve(self, channel: str | None, code: str) -> Request:
         """Let the sender who was given a pairing code write direct messages, as a guest."""
@@ -73,6 +87,7 @@ class Channels:
 
     async def _add(self, kind: type[Channel], service: ServiceSettings) -> None:
         self._kinds.append(kind)
+        self._status_on_duty[kind.name] = self._engine.nodes.on_duty(f"channel {kind.name}", "status", self._status_of)
         for account_id, settings in _accounts_of(self._engine.config, service):
             account = Account(self._engine, kind.name, account_id, settings)
             self._accounts.setdefault(kind.name, {})[account_id] = account
@@ -117,19 +132,45 @@ async def connect_channels(engine: Engine, channels: Channels) -> AsyncIterator[
         engine.check_rights(name, channels._rights_now)
     if engine.config.session.dm_scope == "main" or engine.config.session.scope == "global":
         log.warning("session.dmScope or session.scope makes all who are let in share the owner's conversation.")
-    async with open_plain_nursery() as nursery:
-        outbound = Outbound(engine, channels.account_for, nursery)
-        await outbound.load()
+    async with AsyncExitStack() as stack:
         for kind in channels._kinds:
-            engine.add_channel(kind.name, outbound.deliver, debounce_ms=kind.debounce_ms)
+            service = _Service(engine, channels, kind.name)
+            await stack.enter_async_context(engine.nodes.duty(f"channel {kind.name}", service.connected))
+            engine.add_channel(kind.name, service.deliver, debounce_ms=kind.debounce_ms)
         if channels._accounts:
             engine.add_tool(message_tool(engine, list(channels._accounts), channels.account_for))
-        nursery.start_soon(outbound.sweep)
-        for account in channels.accounts():
-            if account.is_started:
-                nursery.start_soon(account.stay_connected)
-        with engine.listen(outbound.hear):
-            yield
+        yield
+
+
+class _Service:
+    """The connections of one service. Among several nodes, the one that has them also sends its replies."""
+
+    def __init__(self, engine: Engine, channels: Channels, name: str) -> None:
+        self._engine, self._channels, self._name = engine, channels, name
+        self._is_connected = trio.Event()
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        async with open_plain_nursery() as nursery:
+            self._outbound = Outbound(self._engine, self._account_for, nursery)
+            await self._outbound.load()
+            nursery.start_soon(self._outbound.sweep)
+            for account in self._channels._accounts.get(self._name, {}).values():
+                if account.is_started:
+                    nursery.start_soon(account.stay_connected)
+            self._is_connected.set()
+            try:
+                with self._engine.listen(self._outbound.hear):
+                    yield
+            finally:
+                self._is_connected = trio.Event()
+
+    async def deliver(self, outgoing: Outgoing) -> None:
+        await self._is_connected.wait()
+        await self._outbound.deliver(outgoing)
+
+    def _account_for(self, route: Route) -> Account | None:
+        return self._channels.account_for(route) if route.channel == self._name else None
 
 
 def _checked(name: str, given: Mapping[str, Any]) -> ServiceSettings:

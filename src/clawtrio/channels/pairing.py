@@ -56,6 +56,10 @@ class Pairing:
     async def load(self, id_of: Callable[[str], str]) -> None:
         for path in self._files:
             self.approved.update(map(id_of, await trio.to_thread.run_sync(_read_senders, path)))
+        self._engine.records.watch(_KIND, self._read)
+        await self._read()
+
+    async def _read(self) -> None:
         self._adopt(msgspec.convert(await self._engine.records.get(_KIND, self._record_id) or {}, _Stored))
 
     @property
@@ -70,17 +74,22 @@ class Pairing:
                 return None
             code = "".join(secrets.choice(_ALPHABET) for _ in range(8))
             request = Request(code, sender, name, route, self._engine.clock() + VALID_MS)
-            await self._store(_Stored((*waiting, request), self._stored.decided))
+            await self._store(sender, (request,), {})
             return request
 
     async def decide(self, sender: str, approve: bool) -> None:
         async with self._lock:
-            others = tuple(request for request in self.requests if request.sender != sender)
-            await self._store(_Stored(others, {**self._stored.decided, sender: approve}))
+            await self._store(sender, (), {sender: approve})
 
-    async def _store(self, stored: _Stored) -> None:
-        await self._engine.records.put(_KIND, self._record_id, stored)
-        self._adopt(stored)
+    async def _store(self, sender: str, its_requests: tuple[Request, ...], decided: dict[str, bool]) -> None:
+        now = self._engine.clock()
+
+        def change(record: object) -> _Stored:
+            old = msgspec.convert(record or {}, _Stored)
+            others = (request for request in old.requests if request.sender != sender and request.expires_at > now)
+            return _Stored((*others, *its_requests), old.decided | decided)
+
+        self._adopt(await self._engine.records.update(_KIND, self._record_id, change))
 
     def _adopt(self, stored: _Stored) -> None:
         self._stored = stored

@@ -19,6 +19,7 @@ COMMANDS = {
     "devices": "Pair and remove other machines",
     "doctor": "Find unsafe settings and damaged files",
     "import": "Convert a state directory of OpenClaw 2026.9",
+    "storage": "Copy sessions into PostgreSQL, or out of it",
     "service": "Install a systemd user unit for the gateway",
     "completion": "Print a shell's completion script",
     "pairing": "Let people write to the agent from a chat service",

@@ -80,5 +80,10 @@ def _all_rows(source: Source) -> Iterator[HistoryRow]:
 
 
 def _open(config: Config, row: SessionRow) -> AbstractContextManager[Source]:
-    path = transcript_path(config, row)
+    if config.own.database.url:
+        from clawtrio.storage.postgres.offline import transcript_copy
+
+        path = transcript_copy(config, row)
+    else:
+        path = transcript_path(config, row)
     return open_source(path) if path else nullcontext(BytesSource(b""))

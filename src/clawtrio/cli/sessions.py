@@ -123,9 +123,7 @@ def export(config: Config, key: str, form: str, output: Path | None, as_json: bo
     import os
 
     from clawtrio.cli.reading import exported
-    from clawtrio.storage.local.offline import refuse_database
 
-    refuse_database(config)
     pieces = exported(config, existing_row(config, key), "json" if as_json else form)
     if output is None:
         sys.stdout.buffer.writelines(pieces)

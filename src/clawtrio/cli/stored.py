@@ -11,14 +11,14 @@ from typing import Any, Final
 from clawtrio import keys
 from clawtrio.cli.options import session_key
 from clawtrio.cli.output import ago, print_table
-from clawtrio.cli.reach import ask
 from clawtrio.config.resolved import Config
 from clawtrio.errors import InvalidRequest, ModelError
 from clawtrio.providers.api import Model
 from clawtrio.providers.directory import Directory
-from clawtrio.storage.local.offline import read_only_row, read_only_rows, refuse_database
+from clawtrio.storage.local.listing import RowQuery
+from clawtrio.storage.local.offline import read_only_row, read_only_rows
 from clawtrio.storage.local.paths import transcript_name
-from clawtrio.storage.rows import RowPage, SessionRow, read_row
+from clawtrio.storage.rows import RowPage, SessionRow
 
 _LISTED_FIELDS: Final = (
     *("sessionId", "sessionStartedAt", "lastInteractionAt", "label", "status", "systemSent", "abortedLastRun"),
@@ -36,20 +36,23 @@ def latest_rows(
     search: str | None = None,
     minutes: int | None = None,
 ) -> RowPage:
-    if config.own.database.url:
-        params = {"limit": limit or 2**53, "agentId": agent_id, "search": search, "activeMinutes": minutes}
-        page = ask(config, "sessions.list", params)
-        return RowPage([read_row(view["key"], view) for view in page["sessions"]], page["totalCount"])
     since = int((time.time() - minutes * 60) * 1000) if minutes else None
+    if config.own.database.url:
+        from clawtrio.storage.postgres.offline import read_rows
+
+        return read_rows(config, RowQuery(agent_id, search, since, 0, limit))
     return read_only_rows(config, agent_id=agent_id, search=search, updated_since=since, limit=limit)
 
 
 def existing_row(config: Config, written: str) -> SessionRow:
     key = session_key(config, written)
     if config.own.database.url:
-        if view := ask(config, "sessions.describe", {"key": key})["session"]:
-            return read_row(key, view)
-    elif row := read_only_row(config, key):
+        from clawtrio.storage.postgres.offline import read_row
+
+        row = read_row(config, key)
+    else:
+        row = read_only_row(config, key)
+    if row:
         return row
     raise InvalidRequest(f"There is no session {key}. `clawtrio sessions` lists them.")
 
@@ -100,7 +103,10 @@ def print_sessions(views: Iterable[dict[str, Any]]) -> None:
 
 def session_folders(config: Config) -> list[Path]:
     """Those that exist, each once, and none that lies inside another."""
-    refuse_database(config)
+    if config.own.database.url:
+        from clawtrio.storage.postgres.offline import copy_of_all
+
+        return [copy_of_all(config)]
     folders = dict.fromkeys(agent.sessions_dir.resolve() for agent in config.agents_by_id.values())
     return [folder for folder in folders if folder.is_dir() and folders.keys().isdisjoint(folder.parents)]
 
@@ -110,7 +116,7 @@ class Owners:
 
     def __init__(self, config: Config) -> None:
         self._keys: dict[str, str] = {}
-        for row in reversed(read_only_rows(config).rows):
+        for row in reversed(latest_rows(config, None).rows):
             family = row.stored.get("usageFamilySessionIds")
             names = [row.session_id, *(family if isinstance(family, list) else ())]
             names += [row.session_file.rpartition("/")[2]] if row.session_file else []

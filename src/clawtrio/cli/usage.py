@@ -14,7 +14,7 @@ from clawtrio.cli.benchmark.display import progress_line
 from clawtrio.cli.options import json_option, with_config
 from clawtrio.cli.output import print_json, print_table, say
 from clawtrio.cli.stored import Owners, session_folders
-from clawtrio.cli.usage_ledger import read_ledger
+from clawtrio.cli.usage_ledger import FileUsage, cells_of, read_ledger
 from clawtrio.config.resolved import Config
 from clawtrio.transcript.usage import UNKNOWN, Totals
 
@@ -30,12 +30,7 @@ _EIGHTHS: Final = " ▏▎▍▌▋▊▉"
 @with_config
 def command(config: Config, by: tuple[str, ...], days: int | None, limit: int, as_json: bool) -> None:
     """Add up tokens and cost over all transcripts and archives. A repeated run reads only what is new."""
-    with progress_line() as show:
-        files = read_ledger(
-            session_folders(config),
-            config.own_dir / "cache",
-            lambda done, count: show(f"Reading: {done:,} of {count:,} transcripts"),
-        )
+    files = _of_each_file(config)
     first_day = str(date.today() - timedelta(days - 1)) if days else None
     owners = Owners(config) if "session" in by else None
     total, groups = Totals(), {name: defaultdict[str, Totals](Totals) for name in ("day", "model", "session")}
@@ -56,6 +51,19 @@ def command(config: Config, by: tuple[str, ...], days: int | None, limit: int, a
         for name, rows in tables.items():
             _print_rows(name, rows, limit or len(rows), by_cost=bool(total.cost))
         say(f"In all: {total.calls:,} calls, {_tokens(total):,} tokens, ${total.cost:,.2f}")
+
+
+def _of_each_file(config: Config) -> list[FileUsage]:
+    if config.own.database.url:
+        from clawtrio.storage.postgres.offline import usage_by_file
+
+        return [FileUsage(name, (0, 0, 0), cells_of(usage)) for name, usage in usage_by_file(config)]
+    with progress_line() as show:
+        return read_ledger(
+            session_folders(config),
+            config.own_dir / "cache",
+            lambda done, count: show(f"Reading: {done:,} of {count:,} transcripts"),
+        )
 
 
 def _in_order(name: str, rows: Mapping[str, Totals]) -> dict[str, Totals]:

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from clawtrio.errors import TranscriptError
 from clawtrio.storage.local import disk
-from clawtrio.transcript.usage import Totals, find_transcripts, read_usage
+from clawtrio.transcript.usage import Totals, UsageTotals, find_transcripts, read_usage
 
 WORTH_A_CHECKPOINT_BYTES: Final = 2**20
 
@@ -57,6 +57,8 @@ def read_ledger(folders: Sequence[Path], cache_dir: Path, on_progress: Callable[
 
 
 def _read(entry: os.DirEntry[str], stamp: tuple[int, int, int], cache_dir: Path | None) -> FileUsage:
-    days = read_usage(entry, cache_dir=cache_dir).by_day
-    cells = [(day, model, totals) for day, models in days.items() for model, totals in models.items()]
-    return FileUsage(entry.name, stamp, cells)
+    return FileUsage(entry.name, stamp, cells_of(read_usage(entry, cache_dir=cache_dir)))
+
+
+def cells_of(usage: UsageTotals) -> list[tuple[str, str, Totals]]:
+    return [(day, model, totals) for day, models in usage.by_day.items() for model, totals in models.items()]

@@ -104,9 +104,6 @@ async def open_engine(
 
 
 def _cluster_assembly() -> type[Assembly]:
-    from clawtrio.storage.postgres.driver import require_driver
-
-    require_driver()
     from clawtrio.engine.cluster.assembly import ClusterAssembly
 
     return ClusterAssembly

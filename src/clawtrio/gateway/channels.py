@@ -74,7 +74,7 @@ async def serve_channels(gateway: Gateway) -> AsyncIterator[None]:
 
 
 async def _status(channels: Channels | None, call: Call, params: Params) -> Json:
-    accounts = channels.status() if channels else {}
+    accounts = await channels.live_status() if channels else {}
     return {
         "ts": call.engine.clock(),
         "channelOrder": list(accounts),

@@ -39,8 +39,8 @@ def hook_routes(gateway: Gateway, automation: Automation) -> list[HttpRoute]:
     async def agent(hook: AgentHook) -> Json:
         return {"runId": await hooks.agent(hook)}
 
-    serve_wake = partial(_serve, access, msgspec.json.Decoder(WakeHook), wake)
-    serve_agent = partial(_serve, access, msgspec.json.Decoder(AgentHook), agent)
+    serve_wake = partial(_serve, access, msgspec.json.Decoder(WakeHook), automation.share("wake hook", wake))
+    serve_agent = partial(_serve, access, msgspec.json.Decoder(AgentHook), automation.share("agent hook", agent))
     return [
         HttpRoute("POST", f"{path}/wake", serve_wake, public=True),
         HttpRoute("POST", f"{path}/agent", serve_agent, public=True),

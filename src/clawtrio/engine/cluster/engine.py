@@ -19,9 +19,9 @@ from clawtrio.engine.cluster.sessions import ClusterSessions, Router
 from clawtrio.engine.core import Core
 from clawtrio.engine.engine import Engine
 from clawtrio.engine.run import StopReason
-from clawtrio.engine.turns import Turns, TurnState
+from clawtrio.engine.turns import Turns, TurnState, state_of
 from clawtrio.engine.watchdog import Watchdog
-from clawtrio.envelope import OWNER, Sender
+from clawtrio.envelope import OWNER, Inbound, Sender
 from clawtrio.errors import StorageError
 from clawtrio.events import ApprovalAsked
 from clawtrio.storage.postgres.node import RETRY_S, LeaseLost, Node
@@ -59,6 +59,12 @@ class ClusterTurns(Turns):
     @property
     def are_stored(self) -> bool:
         return super().are_stored and self._node.is_connected and not self._node.term.is_over
+
+    async def get(self, run_id: str) -> TurnState | None:
+        state = await super().get(run_id)
+        if state is None and isinstance(known := await self._core.storage.turn(run_id), Inbound):
+            return state_of(known, "queued")  # Word of it has yet to come.
+        return state
 
     def pending(self, session_key: str | None = None) -> Iterator[TurnState]:
         yield from super().pending(session_key)

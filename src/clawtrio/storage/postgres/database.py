@@ -11,15 +11,23 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
-import psycopg
 import trio
-from psycopg import pq
-from psycopg.conninfo import conninfo_to_dict
 
 from clawtrio.errors import ConfigError, StorageError
 
+try:
+    import psycopg
+    from psycopg import pq
+    from psycopg.conninfo import conninfo_to_dict
+except ImportError as error:
+    raise ConfigError(
+        "A database is configured, but its driver is missing: pip install 'clawtrio[postgres]'."
+    ) from error
+
 log = logging.getLogger("clawtrio.storage")
 
+BlockingConnection = psycopg.Connection[Any]
+DriverError = psycopg.Error
 Value = str | bytes | int | float | None
 Rows = list[tuple[Any, ...]]
 
@@ -57,7 +65,7 @@ _BY_TYPE_OID: Final[dict[int, Callable[[bytes], Any]]] = {
 
 
 class Connection:
-    def __init__(self, opened: psycopg.Connection[Any]) -> None:
+    def __init__(self, opened: BlockingConnection) -> None:
         self._opened, self._pq, self._socket = opened, opened.pgconn, opened.pgconn.socket
         self._prepared: dict[str, bytes] = {}
 
@@ -126,7 +134,7 @@ class Database:
         while self._idle:
             self._idle.pop().close()
 
-    def connect_blocking(self) -> psycopg.Connection[Any]:
+    def connect_blocking(self) -> BlockingConnection:
         try:
             opened = psycopg.connect(autocommit=True, **self._settings)
             opened.execute(_SESSION)

@@ -21,6 +21,7 @@ from clawtrio.storage.rows import SessionRow, is_session_id
 from clawtrio.transcript.source import Source
 from clawtrio.transcript.usage import UsageTotals, extend_tally, is_transcript_name, sum_tallies
 
+MIRRORS: Final = "cache/transcripts"
 _PAGE: Final = 500
 _TALLIES: Final = "SELECT id, size, file, tallied, tally FROM transcripts WHERE store = $1"
 _SAVE_TALLY: Final = "UPDATE transcripts SET tallied = $2, tally = $3 WHERE id = $1"
@@ -32,8 +33,13 @@ UNION SELECT id, size, file FROM json_array_elements_text($3) session, transcrip
 
 
 async def usage(database: Database, store: str, file: str | None = None) -> UsageTotals:
+    found = await tallies(database, store, file)
+    return await trio.to_thread.run_sync(sum_tallies, (tally for _, tally in found))
+
+
+async def tallies(database: Database, store: str, file: str | None = None) -> list[tuple[str, bytes]]:
     """Of one transcript, or of a folder with its archives. Only bytes that no node has counted yet are read."""
-    tallies, after = [], 0
+    named, after = [], 0
     while found := await (
         database.ask(f"{_TALLIES} AND id > $2 ORDER BY id LIMIT {_PAGE}", store, after)
         if file is None
@@ -47,8 +53,9 @@ async def usage(database: Database, store: str, file: str | None = None) -> Usag
                 count = partial(extend_tally, offset=tallied, earlier=tally)
                 tallied, tally = await transcripts.read(database.ask, Stored(after, size), count)
                 await database.ask(_SAVE_TALLY, after, tallied, tally)
-            tallies.append(tally)
-    return await trio.to_thread.run_sync(sum_tallies, filter(None, tallies))
+            if tally:
+                named.append((name, tally))
+    return named
 
 
 async def mirror(database: Database, root: Path, row: SessionRow, place: Place) -> Path:
@@ -57,18 +64,30 @@ async def mirror(database: Database, root: Path, row: SessionRow, place: Place) 
     earlier = list(filter(is_session_id, family)) if isinstance(family, list) else []
     folder = root / hashlib.sha256(row.key.encode()).hexdigest()[:32]
     found = await database.ask(_OF_SESSIONS, *place, encode(earlier).decode())
-    await on_disk(_keep_only, folder, {folder / name for *_, name in found})
-    for its_id, size, name in found:
-        await transcripts.read(database.ask, Stored(its_id, size), partial(_extend_file, folder / name))
+    return await _fill(database, folder, {folder / name: Stored(its_id, size) for its_id, size, name in found})
+
+
+async def mirror_all(database: Database, root: Path) -> Path:
+    found, folder = await database.ask("SELECT id, size, file FROM transcripts"), root / "all"
+    return await _fill(
+        database, folder, {folder / f"{at}/{Path(name).name}": Stored(at, size) for at, size, name in found}
+    )
+
+
+async def _fill(database: Database, folder: Path, files: dict[Path, Stored]) -> Path:
+    for path in await on_disk(_keep_only, folder, files):
+        await transcripts.read(database.ask, files[path], partial(_extend_file, path))
     return folder
 
 
-def _keep_only(folder: Path, files: set[Path]) -> None:
+def _keep_only(folder: Path, files: dict[Path, Stored]) -> list[Path]:
+    """Returns the files that are behind."""
     disk.make_folder(folder)
     os.utime(folder)  # One that has not been used for a day is removed.
     for path in folder.rglob("*"):
         if path.is_file() and path not in files:
             path.unlink()
+    return [path for path, stored in files.items() if not path.exists() or path.stat().st_size < stored.size]
 
 
 def _extend_file(path: Path, source: Source) -> None:

@@ -5,10 +5,8 @@ from __future__ import annotations
 from importlib.resources import files
 from typing import Final
 
-import psycopg
-
 from clawtrio.errors import ConfigError, StorageError
-from clawtrio.storage.postgres.database import Database
+from clawtrio.storage.postgres.database import Database, DriverError
 
 STEPS: Final = ("schema_1.sql",)
 """The schema's version is the number of these that have been applied. One that has been released never changes."""
@@ -32,5 +30,5 @@ def prepare(database: Database) -> None:
             for number, step in enumerate(STEPS[version:], version + 1):
                 connection.execute(files(__package__).joinpath(step).read_bytes())
                 connection.execute("UPDATE version SET number = %s", (number,))
-    except psycopg.Error as error:
+    except DriverError as error:
         raise StorageError(f"The database cannot be set up: {error.diag.message_primary or error}") from None

@@ -15,7 +15,7 @@ import trio
 from clawtrio.clock import Clock
 from clawtrio.config.resolved import Config
 from clawtrio.envelope import Inbound, Outcome, Outgoing
-from clawtrio.errors import InvalidRequest
+from clawtrio.errors import ConfigError, InvalidRequest
 from clawtrio.jsontext import well_formed
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.storage.api import Claim
@@ -47,6 +47,7 @@ async def open_postgres_storage(config: Config, clock: Clock) -> AsyncIterator[P
         stack.callback(os.close, await on_disk(guard.lock_state, config))
         stack.callback(database.close)
         await trio.to_thread.run_sync(schema.prepare, database)
+        await _refuse_to_forget(database, config)
         node = Node(database, config.own.database.lease_seconds)
         storage = PostgresStorage(node, await on_disk(sessions.Folders, config), clock)
         await node.join()
@@ -59,6 +60,17 @@ async def open_postgres_storage(config: Config, clock: Clock) -> AsyncIterator[P
             yield storage
 
 
+async def _refuse_to_forget(database: Database, config: Config) -> None:
+    """An empty database beside a used state directory would look as if every conversation had been forgotten."""
+    if not await database.ask("(SELECT FROM sessions LIMIT 1) UNION ALL (SELECT FROM transcripts LIMIT 1)"):
+        for path in {agent.store_path for agent in config.agents_by_id.values()}:
+            if await on_disk(path.is_file) and b"sessionId" in await on_disk(path.read_bytes):
+                raise ConfigError(
+                    f"The database is empty, but {path} has sessions. "
+                    "Run `clawtrio storage copy in` to keep them, or move that file away to begin anew."
+                )
+
+
 class PostgresStorage:
     """What writes a session takes its lease, and raises `Unavailable` if another node has it."""
 
@@ -66,7 +78,7 @@ class PostgresStorage:
         self.node, self.records = node, PostgresRecords(node)
         self._database, self._folders, self._config = node.database, folders, folders.config
         self._claims = Claims(node, folders, clock, int(self._config.own.context_cache_mb * 2**20))
-        self._mirrors, self._mirroring = self._config.own_dir / "cache/transcripts", trio.Lock()
+        self._mirrors, self._mirroring = self._config.own_dir / derived.MIRRORS, trio.Lock()
         self.leases = self._claims.leases
         self.sweep = partial(upkeep.sweep, node, self._claims, self._mirrors)
 
