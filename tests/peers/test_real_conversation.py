@@ -6,7 +6,9 @@ import pytest
 
 import clawtrio
 from clawtrio import events
+from clawtrio.testing import ScriptedModel, call
 from tests.peers.conftest import REAL_MODEL_WINDOW
+from tests.support.gateway import open_process, shown
 
 pytestmark = pytest.mark.peers
 
@@ -31,6 +33,56 @@ def get_weather(city: str) -> str:
 
 async def ask(engine, text):
     return await (await engine.submit(MAIN, text)).outcome()
+
+
+async def show_how(state_dir, examples, **options):
+    """A model this small calls a tool only after it has seen that done, so the conversation begins with a script."""
+    script = ScriptedModel(*(step for _, tool_call in examples for step in (tool_call, "Done.")))
+    async with clawtrio.open_engine(state_dir, model=script, **options) as engine:
+        for question, _ in examples:
+            await ask(engine, question)
+
+
+async def test_the_library_runs_a_function_for_the_model_and_remembers(real_model, tmp_path):
+    examples = [
+        (f"What is the weather in {city}?", call("get_weather", city=city)) for city in ("Oslo", "Rome", "Bern")
+    ]
+    await show_how(tmp_path, examples, tools=[get_weather])
+    async with clawtrio.open_engine(tmp_path, config=config_for(real_model), tools=[get_weather]) as engine:
+        turn = await engine.submit(MAIN, "What is the weather in Paris?")
+        calls = [event.arguments async for event in turn.events() if isinstance(event, events.ToolStarted)]
+        assert calls[0] == {"city": "Paris"}
+        outcome = await turn.outcome()
+    assert outcome.status == "answered"
+    assert outcome.input_tokens > outcome.output_tokens > 0
+
+
+async def test_a_person_uses_a_tool_steers_stops_restarts_and_carries_on(real_model, tmp_path):
+    names = ("one.txt", "two.txt", "three.txt", "four.txt")
+    (tmp_path / "workspace").mkdir()
+    for name in names:
+        (tmp_path / "workspace" / name).write_text(f"This is {name}.")
+    await show_how(tmp_path, [(f"Read the file {name}", call("read", path=name)) for name in names[:-1]])
+
+    async with open_process(tmp_path, config_for(real_model, tools=["read"])) as gateway:
+        client = await gateway.connect(caps=["tool-events"])
+        first = await client.send("Read the file four.txt")
+        steer = await client.send("Thank you.")
+        assert (await client.end_of(steer))["answeredBy"] == first
+        result = await client.event("agent", lambda event: event["data"].get("phase") == "result")
+        assert "This is four.txt." in shown(result["data"]["result"])
+
+        stopped = await client.send("Write a long story about a harbour.")
+        await client.event("agent", lambda event: event["runId"] == stopped)
+        assert (await client.call("chat.abort", sessionKey=MAIN))["runIds"] == [stopped]
+        interrupted = await client.send("What is the capital of France?")
+
+    async with open_process(tmp_path) as gateway:  # The first was killed with that message unanswered.
+        client = await gateway.connect()
+        assert (await client.call("agent.wait", runId=interrupted))["status"] == "ok"
+        history = [shown(row) for row in (await client.call("chat.history", sessionKey=MAIN))["messages"]]
+    assert "Read the file four.txt" in history
+    assert history.count("What is the capital of France?") == 1
 
 
 @pytest.mark.parametrize("api", APIS)
