@@ -6,6 +6,7 @@ The server is one of the benchmark's own, on this machine and this disk, with fs
 import argparse
 import itertools
 import json
+import signal
 import statistics
 import sys
 import tempfile
@@ -121,8 +122,30 @@ async def throughput(folder, server, nodes, width, seconds):
     return turns / took_s, server_s / turns * 1000, nodes_s / turns * 1000
 
 
+async def takeover_s(folder, server, how):
+    """From a signal to the node that runs a turn until another node asks the model, with the default lease."""
+    calls, arrivals = trio.open_memory_channel(2)
+
+    async def hold(call):
+        calls.send_nowait(time.monotonic())
+        await trio.sleep_forever()
+
+    async with open_model_server(hold) as model, AsyncExitStack() as stack:
+        config, gateways = merged(model.config(), {"clawtrio": {"database": {"url": server.new_database()}}}), []
+        for number in range(2):
+            (state := folder / f"{how.name}-{number}").mkdir()
+            gateways.append(await stack.enter_async_context(open_process(state, config)))
+        await (await gateways[0].connect()).send(TEXT)
+        await arrivals.receive()
+        gateways[0].process.send_signal(how)
+        began = time.monotonic()
+        return await arrivals.receive() - began
+
+
 async def measure(folder, server, options):
     await turn_costs(folder, server)
+    for how in (signal.SIGTERM, signal.SIGKILL, signal.SIGSTOP):
+        print(f"after {how.name} a turn resumes elsewhere in {await takeover_s(folder, server, how):.2f} s")
     for width in options.widths:
         alone = None
         for nodes in (1, 2, 4):

@@ -227,7 +227,7 @@ def test_doctor_mends_a_store_and_takes_no_transcript_for_an_orphan(cli, state, 
     assert said(cli) == ["a", "b"]
 
 
-@pytest.mark.parametrize("arguments", ["usage", "sessions search a", "sessions export main"])
+@pytest.mark.parametrize("arguments", ["usage", "sessions search a", "sessions export main", "queue abort --all"])
 def test_old_files_do_not_stand_in_for_a_database(cli, state, monkeypatch, arguments):
     seed(state, "main", "ab")
     monkeypatch.setenv("CLAWTRIO_DATABASE_URL", f"postgresql:///unused?host={state}")

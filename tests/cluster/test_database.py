@@ -85,6 +85,8 @@ async def test_commands_read_what_another_node_wrote(cli, cluster, tmp_path):
     usage = json.loads((await cli(elsewhere, "usage", "--by", "session", "--json"))[1])
     assert usage["bySession"][MAIN]["input"] == 42
     assert "heron" in (await cli(elsewhere, "sessions", "export", "main"))[1]
+    turn, _ = await node.begin("A long one")
+    assert ((await cli(elsewhere, "queue", "abort", "--all"))[0], (await turn.outcome()).status) == (0, "aborted")
 
 
 async def test_what_has_expired_is_removed(tmp_path, database_url):

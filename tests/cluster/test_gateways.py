@@ -96,6 +96,17 @@ async def test_a_job_fires_once_and_outlives_the_node_that_keeps_time(serve, nur
     assert ["early" in runs()[0], "late" in runs()[1], len(runs())] == [True, True, 2]
 
 
+async def test_a_heartbeat_fires_once(serve):
+    beating = {"agents": {"defaults": {"heartbeat": {"every": "1s", "prompt": "Look around"}}}}
+    async with serve("one", beating) as one, serve("two", beating) as two:
+        one.model.otherwise = two.model.otherwise = "HEARTBEAT_OK"
+        client = await two.connect()
+        await client.frame(lambda frame: frame.get("event") == "heartbeat", 2)
+        assert (await client.call("last-heartbeat"))["status"] == "ok-token"
+        seconds = [state.run_id[:-3] for state in await two.engine.turns.ended()]
+    assert len(seconds) == len(set(seconds)) > 1
+
+
 async def test_tools_and_hooks_reach_the_node_that_has_the_background_work(serve):
     hooks = {"hooks": {"enabled": True, "token": "a-token-for-hooks"}}
     async with serve("one", hooks) as one, serve("two", hooks) as two:

@@ -121,7 +121,11 @@ def abort(config: Config, run_id: str | None, session: str | None, everything: b
     """Stop one message, a session's or all. Exits with 1 if there was nothing to stop."""
     if sum(map(bool, (run_id, session, everything))) != 1:
         raise click.UsageError("Give one of RUN_ID, --session and --all.")
-    if everything:
+    if everything and config.own.database.url:
+        from clawtrio.storage.postgres.offline import busy_sessions
+
+        keys = busy_sessions(config)
+    elif everything:
         with read_only_journal(config) as journal:
             keys = list(dict.fromkeys(each.session_key for each in turns.pending(journal)))
     else:

@@ -33,6 +33,10 @@ def read_row(config: Config, key: str) -> SessionRow | None:
     return _run(config, lambda database: sessions.find_row(database, key))
 
 
+def busy_sessions(config: Config) -> list[str]:
+    return [key for (key,) in _run(config, lambda database: database.ask("SELECT DISTINCT session_key FROM inbox"))]
+
+
 def usage_by_file(config: Config) -> list[tuple[str, UsageTotals]]:
     async def count(database: Database) -> list[tuple[str, bytes]]:
         return [

@@ -139,6 +139,8 @@ BEGIN
     IF length(frames) < 7900 THEN
         PERFORM pg_notify('clawtrio', format('frames %s %s', me, convert_from(frames, 'UTF8')));
     ELSE
+        DELETE FROM parcels WHERE sent_at < now() - interval '30 s'
+            AND id IN (SELECT id FROM parcels ORDER BY id LIMIT 2 FOR UPDATE SKIP LOCKED);
         INSERT INTO parcels (body) VALUES (frames) RETURNING id INTO parcel;
         PERFORM pg_notify('clawtrio', format('parcel %s %s', me, parcel));
     END IF;
