@@ -274,3 +274,15 @@ async def test_a_provider_that_ignores_cancellation_loses_its_lane(world):
     (await world.next_call(within_s=200)).answer("ok")
     assert world.seen(events.Diagnostic)[-1].kind == "session.stuck"
     assert (await ended(turn, 1000)).status == "aborted"
+
+
+@pytest.mark.parametrize("command", ["/btw what now?", "/compact"])
+@pytest.mark.parametrize("by_id", [False, True])
+async def test_abort_stops_a_slow_command(world, command, by_id):
+    engine = await world.start()
+    await world.turn("one")
+    await world.turn("two")
+    turn, call = await world.begin(command)
+    assert await engine.abort(MAIN, turn.run_id if by_id else None) == [turn.run_id]
+    assert call.hung_up.is_set()
+    assert (await ended(turn)).status == "aborted"

@@ -11,6 +11,7 @@ from typing import Final
 import trio
 from msgspec import structs
 
+from clawtrio.engine.aside import Aside
 from clawtrio.engine.choices import checked_level, rules_for
 from clawtrio.engine.commands.call import Call, Command, Forward
 from clawtrio.engine.commands.table import find_command
@@ -126,7 +127,7 @@ class Intake:
         command, arguments = found
         answer = partial(self._answer, turn, command, Call(core, self._sessions, session, message, arguments, row))
         if command.slow:
-            session.spawn(answer)
+            session.run_aside(Aside(message, answer))
         else:
             await answer()
 
@@ -163,10 +164,11 @@ class Intake:
         except Exception as error:
             if not isinstance(error, ClawtrioError):
                 log.exception("The command /%s failed", command.name)
-            await core.ledger.end([message], "failed", reason=core.config.redact(str(error)))
+            ending = partial(core.ledger.end, [message], "failed", reason=core.config.redact(str(error)))
         else:
-            with trio.CancelScope(shield=True):
-                await core.ledger.end([message], "answered", text=result)
+            ending = partial(core.ledger.end, [message], "answered", text=result)
+        with trio.CancelScope(shield=True):
+            await ending()
 
 
 def check_same_session(message: Inbound, known_key: str) -> None:

@@ -10,6 +10,7 @@ from typing import Final
 
 import trio
 
+from clawtrio.engine.aside import Aside
 from clawtrio.engine.choices import job_for
 from clawtrio.engine.core import Core
 from clawtrio.engine.flush import Snapshot
@@ -40,6 +41,7 @@ class Session:
         self.is_draining = False
         self._core, self._busy = core, busy
         self._users = 0
+        self._asides: list[Aside] = []
         self._quiet_window = trio.CancelScope()
 
     @property
@@ -57,6 +59,16 @@ class Session:
     def spawn(self, work: Callable[[], Awaitable[None]]) -> None:
         self._busy.nursery.start_soon(self._contain, work, name=self.key)
         self._users += 1
+
+    def run_aside(self, aside: Aside) -> None:
+        async def execute() -> None:
+            try:
+                await aside.execute(self._core.ledger)
+            finally:
+                self._asides.remove(aside)
+
+        self.spawn(execute)
+        self._asides.append(aside)
 
     async def enqueue(self, message: Inbound, rules: QueueRules) -> None:
         if not self.has_turns:
@@ -100,6 +112,9 @@ class Session:
             waiting[:0] = [message for message in filter(chosen, run.messages) if run.withdraw(message)]
             if any(map(chosen, run.messages)) and by.may_abort(run.lead.sender) and run.stop(reason):
                 stopped = list(run.messages)
+        asides = [aside for aside in self._asides if chosen(aside.message)]
+        for aside in asides:
+            aside.stop(reason)
         if run_id is None:
             self._core.ledger.publish(SessionStopped(self.key, "", by))
         if run_id is None and (by.admin or stopped):
@@ -107,9 +122,12 @@ class Session:
         self._quiet_window.cancel()
         with trio.CancelScope(shield=True):
             await self._core.ledger.end(waiting, "aborted", reason=reason)
-        if run and stopped:
-            with trio.move_on_after(STOP_PATIENCE_S):
+        with trio.move_on_after(STOP_PATIENCE_S):
+            if run and stopped:
                 await run.ended.wait()
+            for aside in asides:
+                await aside.ended.wait()
+        stopped += (aside.message for aside in asides if aside.was_stopped)
         return [message.run_id for message in (*waiting, *stopped)]
 
     async def reset(self, keep_choices: bool) -> None:
