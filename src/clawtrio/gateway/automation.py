@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Final, Literal
 
 from clawtrio import keys
 from clawtrio.automation.cron.firing import agent_of
 from clawtrio.automation.cron.job import Job
-from clawtrio.automation.heartbeats import Beat
+from clawtrio.automation.heartbeats import Beat, heartbeat_settings
 from clawtrio.automation.opening import Automation, open_automation
+from clawtrio.config.resolved import Config
 from clawtrio.engine.engine import Engine
 from clawtrio.envelope import Sender
 from clawtrio.errors import InvalidRequest
@@ -72,11 +74,21 @@ async def open_service(gateway: Gateway, *, keeps_time: bool = True) -> AsyncIte
     gateway.add_events("cron", "task", "heartbeat")
     async with open_automation(gateway.engine, keeps_time=keeps_time, on_open=watch) as automation:
         gateway.add_methods(*Methods(gateway.engine, automation).all())
+        gateway.reports.append(partial(_report, gateway.config))
         if keeps_time and gateway.config.hooks.enabled:
             from clawtrio.gateway.hooks import hook_routes
 
             gateway.add_routes(*hook_routes(gateway, automation))
         yield
+
+
+async def _report(config: Config) -> Json:
+    intervals = {agent_id: each.every.total_seconds() for agent_id, each in heartbeat_settings(config).items()}
+    agents = [
+        {"agentId": agent_id, "enabled": True, "every": f"{seconds / 60:g}m", "everyMs": round(seconds * 1000)}
+        for agent_id, seconds in intervals.items()
+    ]
+    return {"heartbeat": {"defaultAgentId": config.default_agent, "agents": agents}}
 
 
 class Methods:

@@ -52,6 +52,7 @@ async def serve_methods(gateway: Gateway) -> AsyncIterator[Channels | None]:
         Method("channels.pairing.approve", PAIRING, Approval, partial(_approve, channels)),
         Method("channels.pairing.revoke", PAIRING, Revocation, partial(_revoke, channels)),
     )
+    gateway.reports.append(partial(_report, channels))
     yield channels
 
 
@@ -74,11 +75,20 @@ async def serve_channels(gateway: Gateway) -> AsyncIterator[None]:
 
 
 async def _status(channels: Channels | None, call: Call, params: Params) -> Json:
+    return {"ts": call.engine.clock(), **await _report(channels)}
+
+
+async def _report(channels: Channels | None) -> Json:
     accounts = await channels.live_status() if channels else {}
+    labels = {name: _LABELS.get(name, name.title()) for name in accounts}
     return {
-        "ts": call.engine.clock(),
         "channelOrder": list(accounts),
-        "channelLabels": {name: _LABELS.get(name, name.title()) for name in accounts},
+        "channelLabels": labels,
+        "channelSummary": [
+            f"{labels[name]}: {each.get('lastError') or ('connected' if each['connected'] else 'not connected')}"
+            for name, listed in accounts.items()
+            for each in listed
+        ],
         "channels": {name: listed[0] for name, listed in accounts.items()},
         "channelAccounts": accounts,
         "channelDefaultAccountId": {name: listed[0]["accountId"] for name, listed in accounts.items()},

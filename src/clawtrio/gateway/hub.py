@@ -132,6 +132,8 @@ class Gateway:
         """Those that have called `sessions.subscribe`."""
         self.on_accepted: dict[str, list[Callable[[], None]]] = {}
         """By run id, what is called before the run's first event goes out."""
+        self.reports: list[Callable[[], Awaitable[Json]]] = []
+        """What services add to the results of `health` and `status`."""
         self.usage_lock = trio.Lock()
         self.announce = engine.nodes.everywhere("gateway event", self._announce)
         """`broadcast`, to the operators of every node. Not for the engine's events, which reach every node anyway."""

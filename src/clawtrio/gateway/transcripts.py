@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from itertools import islice, takewhile
 from typing import Final
 
+from clawtrio.context.silence import visible_text
 from clawtrio.gateway.protocol import Json, present
 from clawtrio.transcript.decoding import stored_message
 from clawtrio.transcript.scanner import ENTRY_KINDS, MESSAGE, Line, lines_from
@@ -22,7 +23,7 @@ def preview(message: Json, max_chars: int = PREVIEW_CHARS) -> str:
     content = message.get("content") or message.get("summary") or ""
     blocks = content if isinstance(content, list | tuple) else [{"text": content}]
     text = " ".join(str(block.get("text") or "")[: 4 * max_chars] for block in blocks if isinstance(block, dict))
-    return " ".join(text.split())[:max_chars]
+    return " ".join((visible_text(text) if message.get("role") == "assistant" else text).split())[:max_chars]
 
 
 def first_words(source: Source) -> str | None:

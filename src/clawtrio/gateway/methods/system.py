@@ -32,6 +32,10 @@ async def _sessions(call: Call, agent_id: str | None) -> Json:
     return {"path": str(agent.store_path), "count": page.total, "recent": recent}
 
 
+async def _reports(call: Call) -> Json:
+    return {name: value for report in call.gateway.reports for name, value in (await report()).items()}
+
+
 async def health(call: Call, params: Params) -> Json:
     config, began_s = call.engine.config, trio.current_time()
     agents = {
@@ -47,7 +51,7 @@ async def health(call: Call, params: Params) -> Json:
         "ok": call.engine.turns.are_stored,
         "ts": call.engine.clock(),
         "durationMs": round((trio.current_time() - began_s) * 1000),
-        "channels": {},
+        **await _reports(call),
         "defaultAgentId": config.default_agent,
         "agents": list(agents.values()),
         "sessions": agents[config.default_agent]["sessions"],
@@ -62,9 +66,7 @@ async def status(call: Call, params: Params) -> Json:
     return {
         "runtimeVersion": f"clawtrio {__version__}",
         "uptimeMs": round(engine.uptime_s * 1000),
-        "heartbeat": {"defaultAgentId": config.default_agent, "agents": []},
-        "queuedSystemEvents": [],
-        "channelSummary": [],
+        **await _reports(call),
         "sessions": {**await _sessions(call, None), "paths": paths, "defaults": defaults, "byAgent": by_agent},
         "pendingTurns": len(engine.turns),
         "lanes": engine.lanes(),
