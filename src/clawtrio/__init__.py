@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from clawtrio import errors as errors
     from clawtrio import events as events
     from clawtrio import messages as messages
+    from clawtrio.automation.opening import open_automation as open_automation
     from clawtrio.channels.api import Channel as Channel
     from clawtrio.channels.api import Incoming as Incoming
     from clawtrio.channels.opening import open_channels as open_channels
-    from clawtrio.automation.opening import open_automation as open_automation
     from clawtrio.engine.core import Compaction as Compaction
     from clawtrio.engine.engine import Engine as Engine
     from clawtrio.engine.opening import open_engine as open_engine

@@ -51,7 +51,7 @@ async def test_history_the_queue_and_a_gateway_that_restarts(state, model, nurse
         client = await first.connect()
         await client.send("an old question")
         await (await model.next_call()).say("an old answer")
-        async with open_terminal(state, "chat", "--port", first.port) as terminal:
+        async with open_terminal(state, "chat") as terminal:
             await terminal.shows("an old answer")
             await client.send("from elsewhere")
             await terminal.shows("> from elsewhere")

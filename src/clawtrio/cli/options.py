@@ -17,21 +17,17 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 state_dir_option = click.option(
     "--state-dir", type=click.Path(file_okay=False, path_type=Path), help="In place of ~/.openclaw."
 )
-port_option = click.option(
-    "--port", type=click.IntRange(1, 65_535), envvar="OPENCLAW_GATEWAY_PORT", help="The gateway's, if not the config's."
-)
 
 
 def with_config(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Add `--state-dir` and `--port`, and pass the loaded `Config` as the first argument."""
+    """Add `--state-dir`, and pass the loaded `Config` as the first argument."""
 
     @state_dir_option
-    @port_option
     @functools.wraps(function)
-    def load_and_call(state_dir: Path | None, port: int | None, **options: Any) -> Any:
+    def load_and_call(state_dir: Path | None, **options: Any) -> Any:
         from clawtrio.config.load import load_config
 
-        return function(load_config(state_dir, {"gateway": {"port": port}} if port else {}), **options)
+        return function(load_config(state_dir), **options)
 
     return load_and_call
 

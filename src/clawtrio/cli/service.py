@@ -68,14 +68,12 @@ def _path() -> Path:
 
 
 def _unit(config: Config) -> str:
-    # Without -P, Python would import whatever lies in the home directory, where a service starts.
-    words = [sys.executable, "-P", "-m", "clawtrio", "gateway", "run", "--port", str(config.gateway.port)]
-    is_port_given = click.get_current_context().params["port"] is not None
     variables = {"OPENCLAW_STATE_DIR": config.state_dir, "PATH": os.environ.get("PATH", os.defpath)}
     if config.path != config.state_dir / "openclaw.json":
         variables["OPENCLAW_CONFIG_PATH"] = config.path
     return _UNIT.format(
-        command=" ".join([_quoted(words[0]), *(words[1:] if is_port_given else words[1:-2])]),
+        # Without -P, Python would import whatever lies in the home directory, where a service starts.
+        command=f"{_quoted(sys.executable)} -P -m clawtrio gateway run",
         environment="\n".join(f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()),
         config_error=EXIT_CODES["ConfigError"],
     )
