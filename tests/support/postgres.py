@@ -59,8 +59,8 @@ class Server:
         pids = [leader, *Path(f"/proc/{leader}/task/{leader}/children").read_text().split()]
         return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
 
-    def url(self, name):
-        return f"postgresql://postgres:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+    def url(self, name, user="clawtrio"):
+        return f"postgresql://{user}:{PASSWORD}@127.0.0.1:{self.port}/{name}"
 
     def new_database(self):
         name = f"test{next(self._numbers)}"
@@ -82,6 +82,9 @@ def running_server(durable=False):
         server = Server(Path(folder), durable)
         server.start()
         try:
+            # No superuser, so that nothing comes to depend on one.
+            grant = "CREATE ROLE clawtrio LOGIN CREATEDB; GRANT CREATE ON DATABASE postgres TO clawtrio"
+            sql(server.url("postgres", user="postgres"), grant)
             yield server
         finally:
             server.stop(check=False)
