@@ -21,6 +21,7 @@ from clawtrio.envelope import Inbound, Outcome
 from clawtrio.messages import UserMessage
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.storage.local.storage import open_local_storage
+from clawtrio.storage.rows import RowQuery
 from clawtrio.transcript.entries import MessageEntry
 from clawtrio.transcript.file import encode_entries, new_entry_id
 
@@ -46,14 +47,10 @@ async def appends_per_s(session):
 
 
 async def compare_appends(folder):
-    def write_and_sync(fd, line):
-        os.write(fd, line)
-        os.fdatasync(fd)
-
     async def bare(number):
-        fd = os.open(folder / f"{number}.bare", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        fd = os.open(folder / f"{number}.bare", os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_DSYNC)
         for _ in range(APPENDS):
-            await trio.to_thread.run_sync(write_and_sync, fd, encode_entries([entry_below(None)]))
+            await trio.to_thread.run_sync(os.write, fd, encode_entries([entry_below(None)]))
         os.close(fd)
 
     async def ours(number):
@@ -64,7 +61,7 @@ async def compare_appends(folder):
 
     async with open_storage(folder / "appends") as storage:
         _, *rounds = [(await appends_per_s(ours), await appends_per_s(bare)) for _ in range(ROUNDS + 1)]
-        for row in (await storage.rows()).rows:
+        for row in (await storage.rows(RowQuery())).rows:
             assert len((await storage.history(row, 10**6)).rows) == APPENDS * (ROUNDS + 1)
     ours_rate, bare_rate = map(median, zip(*rounds, strict=True))
     print(f"appends/s: {ours_rate:,.0f}, bare loop {bare_rate:,.0f}, ratio {median(a / b for a, b in rounds):.0%}")
@@ -120,8 +117,8 @@ async def measure_store(folder, count):
             cpu = time.process_time()
             turns = await times_ms(lambda: turn(storage), 5)
             cpu = (time.process_time() - cpu) * 1000 / len(turns)
-            page = median(await times_ms(lambda: storage.rows(limit=50), 0.3))
-            by_key = median(await times_ms(lambda: storage.rows(search=MAIN, limit=5), 0.3))
+            page = median(await times_ms(lambda: storage.rows(RowQuery(limit=50)), 0.3))
+            by_key = median(await times_ms(lambda: storage.rows(RowQuery(search=MAIN, limit=5)), 0.3))
     print(
         f"{count:,} sessions, in ms: first start {first_start * 1000:,.0f}, start {start * 1000:.1f}, "
         f"turn {median(turns):.2f} (worst {max(turns):.1f}, CPU {cpu:.2f}), page of 50 {page:.2f}, "

@@ -1,7 +1,7 @@
 """A turn through `open_engine`, beside nanobot's in-process API, on the rig's instant model.
 
-    python3 -m venv /tmp/nanobot && /tmp/nanobot/bin/pip install 'nanobot-ai==0.5.*'
-    ../shared/rig/run python bench/library.py clawtrio="$PWD/.venv/bin/python" nanobot=/tmp/nanobot/bin/python
+    python3 -m venv ../nanobot && ../nanobot/bin/pip install 'nanobot-ai==0.5.*'
+    ../shared/rig/run python bench/library.py clawtrio="$PWD/.venv/bin/python" nanobot=../nanobot/bin/python
 
 Each contestant runs this same file in its own interpreter, and every answer is checked. The rig has no network, so set
 `TIKTOKEN_CACHE_DIR` to a folder that holds the `cl100k_base` vocabulary, which nanobot would download.

@@ -12,6 +12,7 @@ from clawtrio.cli import main
 from clawtrio.envelope import Outgoing, Route
 from clawtrio.errors import ConfigError, StorageError
 from clawtrio.messages import Usage
+from clawtrio.storage.rows import RowQuery
 from tests.support.postgres import PASSWORD, sql
 from tests.support.storage_kit import MAIN, NOW, OTHER, State, context, message, outcome, say
 
@@ -99,7 +100,7 @@ async def test_what_has_expired_is_removed(tmp_path, database_url):
     for maintenance, left in [(None, {MAIN, OTHER}), ({"mode": "enforce", "pruneAfter": "7d"}, {MAIN})]:
         async with shared(state, database_url, session={"maintenance": maintenance}) as storage:
             await storage.sweep()
-            assert {row.key for row in (await storage.rows()).rows} == left
+            assert {row.key for row in (await storage.rows(RowQuery())).rows} == left
             assert [each.run_id for each in await storage.outcomes(None, 5)] == ["new"]
     assert sql(database_url, "SELECT count(*) FROM transcripts") == [(3,)]
 

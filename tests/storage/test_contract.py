@@ -7,6 +7,7 @@ import trio.testing
 
 from clawtrio.envelope import Attachment, Inbound, Outgoing, Route
 from clawtrio.errors import InvalidRequest
+from clawtrio.storage.rows import RowQuery
 from tests.support.storage_kit import MAIN, NOW, OTHER, add, context, message, outcome, say, texts
 
 
@@ -49,8 +50,8 @@ async def test_pending_messages_keep_their_order_and_their_content(reopen):
     async with reopen() as storage:
         for run_id in "zma":
             await storage.accept(message(run_id))
-        await storage.note_resume(resumed)
-        await storage.note_resume(message("never accepted"))
+        await storage.amend(resumed)
+        await storage.amend(message("never accepted"))
     async with reopen() as storage:
         assert await storage.pending() == [resumed, message("m"), message("a")]
 
@@ -59,7 +60,7 @@ async def test_half_a_surrogate_pair_is_stored_as_a_replacement(storage):
     await storage.accept(message("a\ud83d", text="cut \ud83d"))
     assert (await storage.turn("a\ud83d")).text == "cut \ufffd"
     assert (await storage.patch(MAIN, {"label": "cut \ud83d"})).label == "cut \ufffd"
-    assert keys_of(await storage.rows(search="cut \ud83d")) == [MAIN]
+    assert keys_of(await storage.rows(RowQuery(search="cut \ud83d"))) == [MAIN]
 
 
 async def test_outcomes_are_listed_the_latest_first(storage):
@@ -104,7 +105,7 @@ async def test_a_nul_is_text_like_any_other(storage):
     row = await say(storage, MAIN, "x\0y", label="x\0y")
     await storage.settle([outcome("b", text="x\0y")])
     assert [(await storage.turn(run_id)).text for run_id in "ab"] == ["x\0y"] * 2
-    assert ((await storage.rows(search="x\0y")).rows, await storage.turn("\0")) == ([row], None)
+    assert ((await storage.rows(RowQuery(search="x\0y"))).rows, await storage.turn("\0")) == ([row], None)
 
 
 async def test_a_transcript_can_be_read_as_bytes_and_as_a_file(storage):
@@ -228,7 +229,7 @@ async def test_a_deleted_session_is_gone_though_its_claim_goes_on(storage):
     async with storage.claim(MAIN) as claim:
         await claim.delete()
         await claim.commit({"label": "late"}, [outcome("a")])
-    assert (await storage.row(MAIN), (await storage.rows()).total) == (None, 0)
+    assert (await storage.row(MAIN), (await storage.rows(RowQuery())).total) == (None, 0)
     assert await storage.turn("a") == outcome("a")
     assert await context(storage) == []
 
@@ -303,7 +304,7 @@ async def test_pages_of_rows(state, storage, query, expected, total):
         await storage.patch(key, {})
     state.now += 1000
     await storage.patch(MAIN, {})
-    page = await storage.rows(**query)
+    page = await storage.rows(RowQuery(**query))
     assert (keys_of(page), page.total) == (expected, total)
 
 

@@ -17,6 +17,7 @@ import trio
 from clawtrio.errors import ConfigError, StateLocked, StorageError
 from clawtrio.storage.local import upkeep
 from clawtrio.storage.local.offline import read_only_row, read_only_rows, transcript_path
+from clawtrio.storage.rows import RowQuery
 from tests.support.storage_kit import MAIN, NOW, OTHER, context, message, outcome, say
 
 DAY = 86_400_000
@@ -91,7 +92,7 @@ async def test_a_damaged_journal_costs_only_what_was_pending(state, caplog, dama
         await storage.records.put("cron", "nightly", {"at": 4})
     DAMAGE[damage](state.journal_path, state.journal_path.read_bytes())
     async with state.open() as storage:
-        assert (await storage.rows()).total == 1
+        assert (await storage.rows(RowQuery())).total == 1
         assert (await context(storage), await storage.records.all("cron")) == (["one"], {"nightly": {"at": 4}})
         assert await storage.accept(message("a")) is None
     assert "journal was lost" in caplog.text
@@ -210,7 +211,7 @@ def files_of(state):
 
 @pytest.mark.parametrize("source", ["journal", "edited", "no journal", "damaged journal"])
 async def test_rows_can_be_read_without_a_gateway_or_a_write(state, source):
-    assert (read_only_rows(state.config()).total, state.path.exists()) == (0, False)
+    assert (read_only_rows(state.config(), RowQuery()).total, state.path.exists()) == (0, False)
     async with state.open() as storage:
         await storage.patch(OTHER, {})
         row = await say(storage, MAIN, "one", label="ours")
@@ -222,7 +223,7 @@ async def test_rows_can_be_read_without_a_gateway_or_a_write(state, source):
     elif source == "damaged journal":
         state.journal_path.write_bytes(b"x" * 5000)
     before, config = files_of(state), state.config()
-    page = read_only_rows(config, limit=1)
+    page = read_only_rows(config, RowQuery(limit=1))
     assert (page.total, page.rows[0].label) == (2, "theirs" if source == "edited" else "ours")
     assert transcript_path(config, page.rows[0]) == state.transcript_of(row)
     assert transcript_path(config, read_only_row(config, "other")) is None
@@ -232,7 +233,7 @@ async def test_rows_can_be_read_without_a_gateway_or_a_write(state, source):
 def test_reading_a_broken_store_says_where_it_is_broken(state):
     state.write_store(b'{\n"a": {}\n"b": {}}')
     with pytest.raises(StorageError, match="line 3"):
-        read_only_rows(state.config())
+        read_only_rows(state.config(), RowQuery())
 
 
 def test_reading_needs_no_trio():

@@ -9,6 +9,7 @@ import pytest
 import trio
 
 from clawtrio.storage.local import disk
+from clawtrio.storage.rows import RowQuery
 from tests.support.storage_kit import MAIN, NOW, OTHER, State, add, context, outcome, say
 
 THIRD = "agent:main:third"
@@ -38,7 +39,7 @@ async def restart(storage, key=MAIN):
 
 
 async def keys_in(storage):
-    return {row.key for row in (await storage.rows()).rows}
+    return {row.key for row in (await storage.rows(RowQuery())).rows}
 
 
 async def test_the_file_follows_within_a_second_in_openclaws_form(state, storage, autojump_clock):
@@ -66,7 +67,7 @@ async def test_rows_that_we_never_touched_stay_equal(state):
     rows |= {"_note": "mine", "agent:gone:main": FOREIGN, "agent:main:list": [1, True], "agent::": FOREIGN, "x": None}
     state.write_store(rows)
     async with state.open() as storage:
-        assert (await storage.rows(limit=1)).total == 600
+        assert (await storage.rows(RowQuery(limit=1))).total == 600
         row = await say(storage, MAIN, "one")
     assert list(state.read_store().items()) == [*rows.items(), (MAIN, row.stored)]
 
@@ -314,7 +315,7 @@ async def test_agents_may_share_a_store_and_it_may_be_a_link(state, tmp_path):
     async with state.open(**settings) as storage:
         for key in (MAIN, "agent:work:main"):
             await say(storage, key, key)
-        assert [row.key for row in (await storage.rows(agent_id="work")).rows] == ["agent:work:main"]
+        assert [row.key for row in (await storage.rows(RowQuery(agent_id="work"))).rows] == ["agent:work:main"]
     assert list(json.loads((tmp_path / "real.json").read_text())) == [MAIN, "agent:work:main"]
 
 
@@ -345,7 +346,7 @@ async def test_saving_any_old_copy_changes_only_what_its_editor_changed(state, s
         elif action < 0.85 or not copies:
             copies.append(await opened_in_editor(state))
         else:
-            expected = {row.key: row.stored | {"updatedAt": 0} for row in (await storage.rows()).rows}
+            expected = {row.key: row.stored | {"updatedAt": 0} for row in (await storage.rows(RowQuery())).rows}
             rows = chance.choice(copies)
             rows[MAIN]["label"] = expected[MAIN]["label"] = f"edit {step}"
             await save(state, rows)

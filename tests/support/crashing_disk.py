@@ -15,6 +15,7 @@ written through storage counts as never synced, unless it is there at the start 
 """
 
 import errno
+import fcntl
 import os
 import shutil
 import sqlite3
@@ -33,6 +34,13 @@ FOLDER = None
 SYNCHRONOUS_FULL = 2
 
 
+def _append_in_two_steps(fd, data):
+    """The kernel makes these two steps of one call, and a power cut or an error can come between them."""
+    disk.write(fd, data)
+    if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DSYNC:
+        disk.sync(fd)
+
+
 class WatchedDisk:
     """Has `around(step, call, *args)` stand in for each step."""
 
@@ -48,6 +56,7 @@ class WatchedDisk:
 
         for step in STEPS:
             self._patches.enter_context(mock.patch.object(disk, step, watch(step, getattr(disk, step))))
+        self._patches.enter_context(mock.patch.object(disk, "append", _append_in_two_steps))
         return self
 
     def __exit__(self, *_):

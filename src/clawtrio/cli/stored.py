@@ -15,10 +15,9 @@ from clawtrio.config.resolved import Config
 from clawtrio.errors import InvalidRequest, ModelError
 from clawtrio.providers.api import Model
 from clawtrio.providers.directory import Directory
-from clawtrio.storage.local.listing import RowQuery
 from clawtrio.storage.local.offline import read_only_row, read_only_rows
 from clawtrio.storage.local.paths import transcript_name
-from clawtrio.storage.rows import RowPage, SessionRow
+from clawtrio.storage.rows import RowPage, RowQuery, SessionRow
 
 _LISTED_FIELDS: Final = (
     *("sessionId", "sessionStartedAt", "lastInteractionAt", "label", "status", "systemSent", "abortedLastRun"),
@@ -37,11 +36,12 @@ def latest_rows(
     minutes: int | None = None,
 ) -> RowPage:
     since = int((time.time() - minutes * 60) * 1000) if minutes else None
+    query = RowQuery(agent_id, search, since, limit=limit)
     if config.own.database.url:
         from clawtrio.storage.postgres.offline import read_rows
 
-        return read_rows(config, RowQuery(agent_id, search, since, 0, limit))
-    return read_only_rows(config, agent_id=agent_id, search=search, updated_since=since, limit=limit)
+        return read_rows(config, query)
+    return read_only_rows(config, query)
 
 
 def existing_row(config: Config, written: str) -> SessionRow:

@@ -157,7 +157,7 @@ class Intake:
             if isinstance(result, Forward):
                 forwarded = structs.replace(message, text=result.text, command=False)
                 rules = rules_for(core, forwarded, await core.storage.row(message.session_key))
-                await core.storage.note_resume(forwarded)
+                await core.storage.amend(forwarded)
                 turn.message = forwarded
                 await call.session.enqueue(forwarded, rules)
                 return

@@ -200,7 +200,7 @@ class Run:
         lead = self.lead
         if lead.resumes >= MAX_RESUMES:
             return LimitReached(f"The gateway went down during this turn {MAX_RESUMES + 1} times, so it was given up.")
-        await self._core.storage.note_resume(structs.replace(lead, resumes=lead.resumes + 1))
+        await self._core.storage.amend(structs.replace(lead, resumes=lead.resumes + 1))
         barred = self._inbox.remove(lambda message: not was_in_the_run(message) and self._has_lost_rights(message))
         await self._core.ledger.end(barred, "failed", reason=_RIGHTS_LOST)  # They could steer this run.
         joined = filter(was_in_the_run, self._inbox)
@@ -221,7 +221,7 @@ class Run:
             if self.conversation and self.conversation.claim.unsaved:
                 await self.conversation.claim.commit()
             if self._core.ledger.open[self.lead.run_id].origin == "recovered":
-                await self._core.storage.note_resume(self.lead)
+                await self._core.storage.amend(self.lead)
 
     async def _conclude(self, ending: Ending) -> Conclusion:
         core, conversation = self._core, self.conversation

@@ -22,7 +22,7 @@ from clawtrio.events import MessageAdded, SessionChanged
 from clawtrio.messages import AssistantMessage, Text, Usage
 from clawtrio.providers.api import Model
 from clawtrio.storage.api import Claim
-from clawtrio.storage.rows import RowChanges, RowPage, SessionRow
+from clawtrio.storage.rows import RowChanges, RowPage, RowQuery, SessionRow
 from clawtrio.transcript.entries import BranchSummaryEntry, CustomEntry, CustomMessageEntry, MessageEntry
 from clawtrio.transcript.file import new_entry_id
 from clawtrio.transcript.history import HistoryPage
@@ -59,9 +59,7 @@ class Sessions:
         limit: int | None = None,
     ) -> RowPage:
         """The most recently updated first."""
-        return await self._core.storage.rows(
-            agent_id=agent_id, search=search, updated_since=updated_since, offset=offset, limit=limit
-        )
+        return await self._core.storage.rows(RowQuery(agent_id, search, updated_since, offset, limit))
 
     async def history(self, key: str, limit: int = 200, before: str | None = None) -> HistoryPage:
         """The latest messages as people see them. Pass a page's `before` to get the one before it."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from clawtrio.envelope import Inbound, Outcome, Outgoing
-from clawtrio.storage.rows import RowChanges, RowPage, SessionRow
+from clawtrio.storage.rows import RowChanges, RowPage, RowQuery, SessionRow
 from clawtrio.transcript.branch import Branch
 from clawtrio.transcript.entries import Entry
 from clawtrio.transcript.history import HistoryPage
@@ -94,8 +94,8 @@ class Storage(Protocol):
     async def accept(self, message: Inbound) -> Inbound | Outcome | None:
         """Journal a message and return None. If its run id is known, write nothing and return what is held for it."""
 
-    async def note_resume(self, message: Inbound) -> None:
-        """Replace a pending message by this one, whose `resumes` has gone up."""
+    async def amend(self, message: Inbound) -> None:
+        """Replace the pending message that has this one's run id."""
 
     async def settle(self, outcomes: Sequence[Outcome], outbox: Sequence[Outgoing] = ()) -> None:
         """End messages that never reached a transcript. The first outcome of a run id is the one that stands."""
@@ -125,16 +125,7 @@ class Storage(Protocol):
 
     async def row(self, key: str) -> SessionRow | None: ...
 
-    async def rows(
-        self,
-        *,
-        agent_id: str | None = None,
-        search: str | None = None,
-        updated_since: int | None = None,
-        offset: int = 0,
-        limit: int | None = None,
-    ) -> RowPage:
-        """`search` looks in the key, the session id and the names, in any case."""
+    async def rows(self, query: RowQuery) -> RowPage: ...
 
     async def patch(self, key: str, changes: RowChanges) -> SessionRow:
         """Change fields of a row, claimed or not, creating it if need be."""

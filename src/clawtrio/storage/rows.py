@@ -74,6 +74,15 @@ class SessionRow(Struct, frozen=True, kw_only=True, rename="camel"):
     spawn_depth: int = 0
 
 
+class RowQuery(Struct, frozen=True):
+    agent_id: str | None = None
+    search: str | None = None
+    """Looked for in the key, the session id and the names, in any case."""
+    updated_since: int | None = None
+    offset: int = 0
+    limit: int | None = None
+
+
 class RowPage(Struct, frozen=True):
     rows: list[SessionRow]
     """The most recently updated first."""

@@ -14,6 +14,7 @@ from clawtrio.config.resolved import Config
 from clawtrio.errors import ClawtrioError, StorageError, TranscriptError
 from clawtrio.storage.local import disk
 from clawtrio.storage.local.offline import read_only_journal, read_only_rows, transcript_path
+from clawtrio.storage.rows import RowQuery
 from clawtrio.transcript import lenient_json
 from clawtrio.transcript.branch import read_branch
 from clawtrio.transcript.scanner import DAMAGED, ENTRY_KINDS, Line, lines_from
@@ -31,13 +32,13 @@ def check_stores(config: Config) -> Iterator[Finding]:
     except StorageError as error:
         yield Finding("error", "store", str(error).removesuffix(" See `clawtrio doctor`."))
     try:
-        read_only_rows(config, limit=1)
+        read_only_rows(config, RowQuery(limit=1))
     except ClawtrioError as error:
         yield Finding("error", "store" if isinstance(error, StorageError) else "layout", str(error))
 
 
 def check_transcripts(config: Config, on_progress: Callable[[int, int], None]) -> Iterator[Finding]:
-    rows, in_use = read_only_rows(config).rows, set()
+    rows, in_use = read_only_rows(config, RowQuery()).rows, set()
     for done, row in enumerate(rows):
         on_progress(done, len(rows))
         if (path := transcript_path(config, row)) is None:

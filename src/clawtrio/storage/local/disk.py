@@ -31,6 +31,18 @@ def write(fd: int, data: bytes) -> None:
         rest = rest[os.write(fd, rest) :]
 
 
+def open_to_append(path: Path) -> int:
+    """Each write then syncs its own bytes. Syncing the file would wait for all of a big one that was just copied."""
+    return open_private(path, os.O_RDWR | os.O_APPEND | os.O_DSYNC)
+
+
+def append(fd: int, data: bytes) -> None:
+    """Durable when it returns. `fd` is from `open_to_append`."""
+    write(fd, data)
+    if sys.platform == "darwin":
+        sync(fd)
+
+
 def truncate(fd: int, size: int) -> None:
     os.ftruncate(fd, size)
 

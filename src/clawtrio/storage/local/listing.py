@@ -6,23 +6,13 @@ import sqlite3
 from collections.abc import Sequence
 from typing import Final
 
-from msgspec import Struct
-
 from clawtrio import keys
 from clawtrio.jsontext import well_formed
 from clawtrio.storage.local.paths import StorePlace
 from clawtrio.storage.local.table import parse
-from clawtrio.storage.rows import RowPage, read_row
+from clawtrio.storage.rows import RowPage, RowQuery, read_row
 
 _MAX_INTEGER: Final = 2**62
-
-
-class RowQuery(Struct, frozen=True):
-    agent_id: str | None = None
-    search: str | None = None
-    updated_since: int | None = None
-    offset: int = 0
-    limit: int | None = None
 
 
 def read_page(db: sqlite3.Connection, places: Sequence[StorePlace], default_agent: str, query: RowQuery) -> RowPage:

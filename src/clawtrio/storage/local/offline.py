@@ -11,23 +11,14 @@ from clawtrio import keys
 from clawtrio.config.resolved import Config
 from clawtrio.errors import InvalidRequest, StorageError
 from clawtrio.storage.local import disk, edits, guard, schema
-from clawtrio.storage.local.listing import RowQuery, read_page
+from clawtrio.storage.local.listing import read_page
 from clawtrio.storage.local.paths import StorePlace, locate, signature_of, store_places
 from clawtrio.storage.local.table import Table
-from clawtrio.storage.rows import RowPage, SessionRow
+from clawtrio.storage.rows import RowPage, RowQuery, SessionRow
 
 
-def read_only_rows(
-    config: Config,
-    *,
-    agent_id: str | None = None,
-    search: str | None = None,
-    updated_since: int | None = None,
-    offset: int = 0,
-    limit: int | None = None,
-) -> RowPage:
+def read_only_rows(config: Config, query: RowQuery) -> RowPage:
     """As `Storage.rows`. Right whether or not a gateway runs, but for an edit that is made while one does."""
-    query = RowQuery(agent_id, search, updated_since, offset, limit)
     with _rows_of(config) as (db, places):
         return read_page(db, places, config.default_agent, query)
 

@@ -18,7 +18,7 @@ from clawtrio.nursery import open_plain_nursery
 from clawtrio.storage.api import Claim, Records, Storage
 from clawtrio.storage.local import guard, turns
 from clawtrio.storage.local.claims import Claims
-from clawtrio.storage.local.listing import RowQuery, read_page
+from clawtrio.storage.local.listing import read_page
 from clawtrio.storage.local.offline import transcript_path
 from clawtrio.storage.local.paths import locate
 from clawtrio.storage.local.sessions import Sessions
@@ -26,7 +26,7 @@ from clawtrio.storage.local.table import Touched
 from clawtrio.storage.local.threads import on_disk
 from clawtrio.storage.local.transcript_file import reading
 from clawtrio.storage.local.upkeep import Upkeep
-from clawtrio.storage.rows import RowChanges, RowPage, SessionRow, changed
+from clawtrio.storage.rows import RowChanges, RowPage, RowQuery, SessionRow, changed
 from clawtrio.transcript.history import HistoryPage, read_history
 from clawtrio.transcript.source import Source
 from clawtrio.transcript.texts import BranchPoint, read_tree
@@ -76,7 +76,7 @@ class LocalStorage:
             transcript.verified_at = trio.current_time() if is_unchanged else float("-inf")
         return known
 
-    async def note_resume(self, message: Inbound) -> None:
+    async def amend(self, message: Inbound) -> None:
         await self._journal.write(lambda db: turns.replace(db, message))
 
     async def settle(self, outcomes: Sequence[Outcome], outbox: Sequence[Outgoing] = ()) -> None:
@@ -103,17 +103,8 @@ class LocalStorage:
     async def row(self, key: str) -> SessionRow | None:
         return await self._sessions.get(key)
 
-    async def rows(
-        self,
-        *,
-        agent_id: str | None = None,
-        search: str | None = None,
-        updated_since: int | None = None,
-        offset: int = 0,
-        limit: int | None = None,
-    ) -> RowPage:
+    async def rows(self, query: RowQuery) -> RowPage:
         places, default_agent = [file.place for file in self._sessions.files], self._sessions.config.default_agent
-        query = RowQuery(agent_id, search, updated_since, offset, limit)
         return await self._journal.read(lambda db: read_page(db, places, default_agent, query))
 
     async def patch(self, key: str, changes: RowChanges) -> SessionRow:

@@ -114,8 +114,7 @@ class TranscriptFile:
         try:
             if not size:  # First, so that a file with anything in it has a name that lasts, however this ends.
                 disk.sync_folder(self.path.parent)
-            disk.write(fd, lines)
-            disk.sync(fd)
+            disk.append(fd, lines)
         except OSError:
             # After a failed sync the kernel may never write these bytes, though reads show them.
             self._failed_write = (inode, size)
@@ -128,10 +127,10 @@ class TranscriptFile:
     def _reopen(self) -> int:
         self.close()
         try:
-            fd = disk.open_private(self.path, os.O_RDWR | os.O_APPEND)
+            fd = disk.open_to_append(self.path)
         except FileNotFoundError:
             disk.make_folder(self.path.parent)
-            fd = disk.open_private(self.path, os.O_RDWR | os.O_APPEND)
+            fd = disk.open_to_append(self.path)
         try:
             self._take_back(fd)
             found = os.fstat(fd)

@@ -24,7 +24,7 @@ from clawtrio.storage.postgres.database import DriverError
 from clawtrio.storage.postgres.offline import open_database
 from clawtrio.storage.postgres.sessions import Folders
 from clawtrio.storage.postgres.transcripts import READ_BYTES
-from clawtrio.storage.rows import SessionRow, read_row
+from clawtrio.storage.rows import RowQuery, SessionRow, read_row
 from clawtrio.transcript.usage import find_transcripts
 
 Progress = Callable[[int, int], None]
@@ -43,7 +43,7 @@ def copy_in(config: Config, local: Config, progress: Progress) -> Counter[str]:
         db.execute("LOCK TABLE nodes")  # No gateway joins meanwhile.
         if db.execute(_IN_USE).rowcount:
             raise InvalidRequest("The database has sessions or a running gateway. Copy only into one without either.")
-        rows = [_portable(row, folders) for row in offline.read_only_rows(local).rows]
+        rows = [_portable(row, folders) for row in offline.read_only_rows(local, RowQuery()).rows]
         statement = f"SELECT put_row({', '.join(['%s'] * 8)})"
         db.cursor().executemany(statement, [(row.key, *folders.columns(row)) for row in rows])
         counts["sessions"] = len(rows)

@@ -21,7 +21,7 @@ try:
     from psycopg.conninfo import conninfo_to_dict
 except ImportError as error:
     raise ConfigError(
-        "A database is configured, but its driver is missing: pip install 'clawtrio[postgres]'."
+        "A database is configured, but its driver is missing. Install clawtrio with its `postgres` extra."
     ) from error
 
 log = logging.getLogger("clawtrio.storage")

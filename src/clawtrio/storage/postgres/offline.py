@@ -9,11 +9,10 @@ from typing import TypeVar
 import trio
 
 from clawtrio.config.resolved import Config
-from clawtrio.storage.local.listing import RowQuery
 from clawtrio.storage.postgres import derived, schema, sessions
 from clawtrio.storage.postgres.database import Database
 from clawtrio.storage.postgres.sessions import Folders
-from clawtrio.storage.rows import RowPage, SessionRow
+from clawtrio.storage.rows import RowPage, RowQuery, SessionRow
 from clawtrio.transcript.usage import UsageTotals, sum_tallies
 
 T = TypeVar("T")

@@ -9,13 +9,13 @@ import msgspec
 from clawtrio import keys
 from clawtrio.config.resolved import Agent, Config
 from clawtrio.jsontext import well_formed
-from clawtrio.storage.local.listing import RowQuery, bounded
+from clawtrio.storage.local.listing import bounded
 from clawtrio.storage.local.paths import store_places, transcript_name
 from clawtrio.storage.local.table import agent_for, parse, render, require_session_id, searched_text
 from clawtrio.storage.local.turns import encode
 from clawtrio.storage.postgres.database import Database, Value
 from clawtrio.storage.postgres.leases import Lease
-from clawtrio.storage.rows import RowPage, SessionRow, read_row
+from clawtrio.storage.rows import RowPage, RowQuery, SessionRow, read_row
 
 NO_ROW: Final = (None,) * 7
 _MATCHING: Final = """

@@ -20,7 +20,6 @@ from clawtrio.jsontext import well_formed
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.storage.api import Claim
 from clawtrio.storage.local import guard
-from clawtrio.storage.local.listing import RowQuery
 from clawtrio.storage.local.threads import on_disk
 from clawtrio.storage.local.turns import encode
 from clawtrio.storage.local.upkeep import FIRST_SWEEP_S, SWEEP_S, repeat
@@ -29,7 +28,7 @@ from clawtrio.storage.postgres.claims import Claims
 from clawtrio.storage.postgres.database import Database, Value
 from clawtrio.storage.postgres.node import Node
 from clawtrio.storage.postgres.records import PostgresRecords
-from clawtrio.storage.rows import RowChanges, RowPage, SessionRow
+from clawtrio.storage.rows import RowChanges, RowPage, RowQuery, SessionRow
 from clawtrio.transcript.history import HistoryPage, read_history
 from clawtrio.transcript.source import Source
 from clawtrio.transcript.texts import BranchPoint, read_tree
@@ -89,7 +88,7 @@ class PostgresStorage:
             raise InvalidRequest(f"The session {message.session_key} is archived.")
         return answer.known
 
-    async def note_resume(self, message: Inbound) -> None:
+    async def amend(self, message: Inbound) -> None:
         statement = "UPDATE inbox SET body = $3 WHERE run_id = $2 AND fence($1) IS NOT NULL"
         await self.node.term.insist(statement, well_formed(message.run_id), encode(message))
 
@@ -157,16 +156,7 @@ class PostgresStorage:
             return None
         return await sessions.find_row(self._database, key)
 
-    async def rows(
-        self,
-        *,
-        agent_id: str | None = None,
-        search: str | None = None,
-        updated_since: int | None = None,
-        offset: int = 0,
-        limit: int | None = None,
-    ) -> RowPage:
-        query = RowQuery(agent_id, search, updated_since, offset, limit)
+    async def rows(self, query: RowQuery) -> RowPage:
         return await sessions.read_page(self._database, self._config, query)
 
     async def patch(self, key: str, changes: RowChanges) -> SessionRow:
