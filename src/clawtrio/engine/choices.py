@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Final
@@ -89,10 +90,10 @@ def rules_for(core: Core, message: Inbound, row: SessionRow | None) -> QueueRule
     return queue_rules(message.queue, row, core.config.messages.queue, channel, core.channel_debounce_ms.get(channel))
 
 
-async def job_for(core: Core, message: Inbound, row: SessionRow) -> Job:
-    agent, options = core.agent(message.session_key), message.options
+async def job_for(core: Core, message: Inbound, row: SessionRow, files_since_s: float = math.inf) -> Job:
+    key, agent, options = message.session_key, core.agent(message.session_key), message.options
     models = models_for(core, agent, row, options.model)
-    system = await core.prompts.get(agent, message.session_key, message.sender.owner, models[0].context_window)
+    system = await core.prompts.get(agent, key, message.sender.owner, models[0].context_window, files_since_s)
     return Job(
         models=models,
         system=f"{system}\n\n{options.instructions}" if options.instructions else system,

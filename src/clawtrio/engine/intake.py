@@ -111,6 +111,8 @@ class Intake:
         async with place:
             try:
                 row = await core.storage.row(session.key)
+                if not session.has_turns and not turn.message.command:  # While the journal syncs, not after.
+                    session.spawn(partial(core.prompts.look, core.agent(session.key)))
                 if not await self._journal(turn, row):
                     return
             except ClawtrioError as error:

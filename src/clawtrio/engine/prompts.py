@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import stat
 from collections.abc import Iterator
@@ -45,16 +46,23 @@ class _Workspace(Struct, frozen=True):
 class SystemPrompts:
     def __init__(self) -> None:
         self._workspaces: dict[str, _Workspace] = {}
+        self._looked_s: dict[str, float] = {}
 
-    async def get(self, agent: Agent, session_key: str, owner: bool, window: int) -> str:
-        """The prompt for a turn. Creates the workspace if there is none."""
-        known = self._workspaces.get(agent.id)
+    async def look(self, agent: Agent) -> None:
+        """Read what has changed in the workspace, creating it if there is none."""
+        known, began_s = self._workspaces.get(agent.id), trio.current_time()
         files = await trio.to_thread.run_sync(_scan, agent, known.files if known else {})
         if known is None or known.agent is not agent or known.files != files:
-            known = self._workspaces[agent.id] = _Workspace(agent, files)
-        reader = audience(session_key, owner)
+            known = _Workspace(agent, files)
+        self._workspaces[agent.id], self._looked_s[agent.id] = known, began_s
+
+    async def get(self, agent: Agent, session_key: str, owner: bool, window: int, since_s: float = math.inf) -> str:
+        """The prompt for a turn. A `look` that began after `since_s` will do, and otherwise there is a new one."""
+        if self._looked_s.get(agent.id, -math.inf) <= since_s:
+            await self.look(agent)
+        known, reader = self._workspaces[agent.id], audience(session_key, owner)
         if (reader, window) not in known.prompts:
-            texts = {name: file.text for name, file in files.items()}
+            texts = {name: file.text for name, file in known.files.items()}
             skills = [parse_skill(name, text) for name, text in texts.items() if "/" in name and text]
             known.prompts[reader, window] = system_prompt(agent, reader, texts, list(filter(None, skills)), window)
         return known.prompts[reader, window]

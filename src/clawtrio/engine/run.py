@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Final, Literal
@@ -29,6 +30,8 @@ StopReason = Literal["user", "interrupt", "reset", "timeout", "stalled"]
 
 MAX_RESUMES: Final = 3
 NOTABLE_WAIT_MS: Final = 2000
+AT_ONCE_S: Final = 0.05
+"""A run that begins this soon after its message uses the workspace as it was read while that was journaled."""
 _RIGHTS_LOST: Final = "The sender no longer has the rights with which this message was accepted."
 _INTERRUPTED_CALL: Final = (
     "This call was interrupted by a restart. It may have had its effect: check before repeating it."
@@ -153,7 +156,9 @@ class Run:
 
     async def _begin(self, claim: Claim) -> LiveConversation:
         core = self._core
-        job = await job_for(core, self.lead, claim.row)
+        arrived_s = core.ledger.open[self.lead.run_id].arrived_s
+        at_once = self._was_idle and trio.current_time() - arrived_s < AT_ONCE_S
+        job = await job_for(core, self.lead, claim.row, arrived_s if at_once else math.inf)
         await trio.lowlevel.checkpoint_if_cancelled()
         lead, agent = self.lead, core.agent(self.lead.session_key)
         self.conversation = LiveConversation(core, claim, job, lead, self._inbox, self._housekeeping, self.slot)
