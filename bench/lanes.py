@@ -2,10 +2,10 @@
 
     python bench/lanes.py
 
-Every session has a task that waits for a lane of width four, and a message that waits in its inbox.
+Every session has a task that waits for a lane of width four, and a message that waits in its inbox. The clock starts
+once each has had one message served, so making the tasks is not counted.
 """
 
-import gc
 import time
 
 import trio
@@ -19,25 +19,30 @@ MESSAGES = 300_000
 RULES = QueueRules(mode="followup")
 
 
-async def serve(lanes, key, count):
-    inbox = Inbox()
-    for number in range(count):
-        message = Inbound(run_id=f"{key}-{number}", session_key=key, text="hello", accepted_at=0)
-        inbox.add(message, RULES, trio.current_time(), message, steerable=True)
-        async with lanes.slot("main"):
-            assert inbox.take_turn().messages == (message,)
-            await trio.lowlevel.checkpoint()
-
-
 async def microseconds_a_message(sessions):
-    lanes, began = Lanes({"main": 4}), time.process_time()
+    lanes, served, marks = Lanes({"main": 4}), 0, []
+
+    async def serve(key):
+        nonlocal served
+        inbox = Inbox()
+        while True:
+            message = Inbound(run_id=f"{key}-{served}", session_key=key, text="hello", accepted_at=0)
+            inbox.add(message, RULES, trio.current_time(), message, steerable=True)
+            async with lanes.slot("main"):
+                assert inbox.take_turn().messages == (message,)
+                await trio.lowlevel.checkpoint()
+            served += 1
+            if served in (sessions, sessions + MESSAGES):
+                marks.append(time.process_time())
+            if len(marks) == 2:
+                nursery.cancel_scope.cancel()
+
     async with trio.open_nursery() as nursery:
         for number in range(sessions):
-            nursery.start_soon(serve, lanes, f"agent:main:{number}", MESSAGES // sessions)
-    return (time.process_time() - began) * 1e6 / MESSAGES
+            nursery.start_soon(serve, f"agent:main:{number}")
+    return (marks[1] - marks[0]) * 1e6 / MESSAGES
 
 
 if __name__ == "__main__":
     for sessions in (10, 1000, 100_000):
-        gc.collect()
         print(f"{sessions:>7,} sessions: {trio.run(microseconds_a_message, sessions):5.1f} µs a message")
