@@ -104,6 +104,8 @@ def test_the_commands_without_a_gateway(tmp_path):
     job = json.loads(run("cron", "edit", "brief", "--cron", "0 9 * * 1-5", "--tz", "Europe/Berlin", "--json"))
     assert (job["payload"]["message"], job["delivery"]) == ("report", {"mode": "none"})
     assert "0 9 * * 1-5 Europe/Berlin" in run("cron")
+    job = json.loads(run("cron", "edit", "brief", "--cron", "0 8 * * *", "--json"))
+    assert job["schedule"] == {"kind": "cron", "expr": "0 8 * * *", "tz": "Europe/Berlin"}
     assert "a duration such as" in run("cron", "add", "--every", "5", "-m", "x", code=2)
     assert "No gateway runs" in run("cron", "run", "brief", code=69)
     assert "No such task" in run("tasks", "cancel", "x", code=2)

@@ -35,6 +35,8 @@ async def test_only_an_alert_reaches_the_last_chat_and_it_is_no_activity(world, 
     assert world.automation.heartbeats.last.status == ("sent" if sent else "ok-token")
     assert len(replies) > 1 or bool(world.seen(TextDelta)) == bool(sent)
     assert (await world.engine.sessions.get(MAIN)).last_interaction_at == spoken
+    shown = [row.message for row in (await world.engine.sessions.history(MAIN)).rows]
+    assert [message["content"] for message in shown if message["role"] == "user"] == ["hello"]
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from clawtrio.config.resolved import Agent, Config
 from clawtrio.config.settings import ActiveHours, Heartbeat
 from clawtrio.context.silence import HEARTBEAT_OK
 from clawtrio.engine.engine import Engine
+from clawtrio.engine.history import HEARTBEAT_RUN_PREFIX
 from clawtrio.engine.turn import Turn
 from clawtrio.envelope import Outcome, Record, Route, Sender, TurnOptions
 from clawtrio.errors import ClawtrioError, InvalidRequest
@@ -30,7 +31,6 @@ from clawtrio.errors import ClawtrioError, InvalidRequest
 log = logging.getLogger("clawtrio.automation")
 
 SENDER: Final = Sender(id="heartbeat", owner=True)
-RUN_PREFIX: Final = "heartbeat:"
 PROMPT: Final = f"[Heartbeat] Do what HEARTBEAT.md asks for now. If there is nothing to tell, reply {HEARTBEAT_OK}."
 BUSY_RETRY_S: Final = 15
 MAX_BACKOFF_MS: Final = 6 * 3_600_000
@@ -96,7 +96,7 @@ class Heartbeats:
     async def start(self, keeps_time: bool) -> None:
         engine = self._engine
         for state in list(engine.turns.pending()):
-            if (turn := engine.turns.handle(state.run_id)) and turn.run_id.startswith(RUN_PREFIX):
+            if (turn := engine.turns.handle(state.run_id)) and turn.run_id.startswith(HEARTBEAT_RUN_PREFIX):
                 await self._give_way(turn)  # People's turns may have been recovered behind it.
         for agent_id, settings in self.settings.items():
             self._zones[agent_id] = await _zone(engine.config.agent(agent_id), settings.active_hours)
@@ -170,7 +170,7 @@ class Heartbeats:
             timeout_s=settings.timeout_seconds,
             ack_max_chars=settings.ack_max_chars,
         )
-        run_id = f"{RUN_PREFIX}{agent.id}:{engine.clock()}"
+        run_id = f"{HEARTBEAT_RUN_PREFIX}{agent.id}:{engine.clock()}"
         turn = engine.post(key, settings.prompt or PROMPT, run_id=run_id, sender=SENDER, route=route, options=options)
         self._running[key] = turn
         try:

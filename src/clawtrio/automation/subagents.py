@@ -72,6 +72,7 @@ class SessionTools:
             timeout_s=own.run_timeout_seconds or None,
             instructions=_AS_SUBAGENT,
             tools=rights.subagent_tools(self._config, caller, agent.id, depth),
+            supervised=parent.options.supervised and context == "fork",
         )
         key, title = f"agent:{agent.id}:subagent:{uuid.uuid4()}", title_from(label or task_name or task)
         if context == "fork":
@@ -172,7 +173,9 @@ class SessionTools:
             session_key=message.session_key,
             sender=message.sender,
             route=message.route,
-            options=TurnOptions(lane=options.lane, tools=options.tools, instructions=options.instructions),
+            options=TurnOptions(
+                lane=options.lane, tools=options.tools, instructions=options.instructions, supervised=options.supervised
+            ),
             above=running.task.asker if running else None,
         )
 

@@ -89,7 +89,15 @@ def add(config: Config, as_json: bool, **options: Any) -> None:
 @with_config
 def edit(config: Config, job: str, as_json: bool, **options: Any) -> None:
     """Change what is given, and keep the rest."""
-    _show(_on_job(config, job, "cron.update", patch=_spec(options)), as_json)
+    patch = _spec(options)
+
+    async def talk(client: Client) -> Any:
+        old = await _find(client, job)
+        if options["expr"] and old["schedule"]["kind"] == "cron":  # The gateway replaces a schedule as a whole.
+            patch["schedule"] = old["schedule"] | patch["schedule"]
+        return await client.call("cron.update", {"id": old["id"], "patch": patch})
+
+    _show(converse(config, talk, background_service), as_json)
 
 
 @command.command()
@@ -134,7 +142,7 @@ def run(config: Config, job: str) -> None:
 
     async def start() -> Any:
         async with running_gateway(config) as client:
-            return await client.call("cron.run", {"id": await _find(client, job)})
+            return await client.call("cron.run", {"id": (await _find(client, job))["id"]})
 
     if not (run_id := trio.run(start).get("runId")):
         raise ClawtrioError("The job is running already.")
@@ -170,19 +178,19 @@ async def _jobs(client: Client) -> list[Json]:
             return jobs
 
 
-async def _find(client: Client, written: str) -> str:
+async def _find(client: Client, written: str) -> Json:
     jobs, wanted = await _jobs(client), written.strip().lower()
     found = [job for job in jobs if job["id"].lower() == wanted] or [j for j in jobs if j["name"].lower() == wanted]
     if len(found) != 1:
         raise InvalidRequest(
             f"{len(found) or 'No'} jobs have the id or name {written!r}. `cron list --all` has the ids."
         )
-    return str(found[0]["id"])
+    return found[0]
 
 
 def _on_job(config: Config, job: str, method: str, **params: Any) -> Any:
     async def talk(client: Client) -> Any:
-        return await client.call(method, {"id": await _find(client, job), **params})
+        return await client.call(method, {"id": (await _find(client, job))["id"], **params})
 
     return converse(config, talk, background_service)
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
 from msgspec import to_builtins
 
 from clawtrio.context.silence import visible_text
 from clawtrio.transcript.entries import Entry, MessageEntry
 from clawtrio.transcript.history import HistoryPage, HistoryRow
+
+HEARTBEAT_RUN_PREFIX: Final = "heartbeat:"
 
 
 def visible_page(page: HistoryPage, unsaved: Sequence[Entry] = ()) -> HistoryPage:
@@ -24,7 +26,7 @@ def visible_page(page: HistoryPage, unsaved: Sequence[Entry] = ()) -> HistoryPag
 
 
 def _visible(message: dict[str, Any]) -> dict[str, Any] | None:
-    if message.get("display") is False:
+    if message.get("display") is False or str(message.get("idempotencyKey")).startswith(HEARTBEAT_RUN_PREFIX):
         return None
     if message.get("role") != "assistant":
         return message

@@ -75,6 +75,7 @@ async def task_for(engine: Engine, job: Job, due_ms: int, not_before_ms: int = 0
             thinking=payload.thinking,
             timeout_s=DEFAULT_TIMEOUT_S if payload.timeout_seconds is None else payload.timeout_seconds or None,
             tools=payload.tools_allow,
+            supervised=job.supervised and not job.is_isolated,
         ),
         source_id=job.id,
         due_at=not_before_ms,

@@ -23,7 +23,7 @@ Text = Annotated[str, Meta(max_length=100_000)]
 
 OPERATOR: Final = Sender(id="cron", owner=True)
 MAX_BACKOFF_MS: Final = 3_600_000
-_NOT_FOR_CALLERS: Final = ("id", "createdAtMs", "updatedAtMs", "state", "maker")
+_NOT_FOR_CALLERS: Final = ("id", "createdAtMs", "updatedAtMs", "state", "maker", "supervised")
 
 
 class Payload(Record, frozen=True, kw_only=True):
@@ -75,6 +75,8 @@ class Job(Record, frozen=True, kw_only=True):
     trigger: Any = None
     """A condition script of OpenClaw's. It is kept so that the job is refused, and not run without its condition."""
     maker: Sender = OPERATOR
+    supervised: bool = False
+    """It was made in a chat that guests write in too, so its runs there are supervised like the owner's turns."""
     state: JobState
 
     @property

@@ -65,9 +65,11 @@ class Jobs:
             return job
         raise InvalidRequest(f"cron job not found: {job_id[:100]}")
 
-    async def add(self, spec: Mapping[str, Any], maker: Sender = OPERATOR) -> Job:
+    async def add(self, spec: Mapping[str, Any], maker: Sender = OPERATOR, *, supervised: bool = False) -> Job:
         """`spec` is a job in OpenClaw's shape. Its turns have the rights of `maker`."""
-        job = structs.replace(new_job(spec, str(uuid.uuid4()), self._engine.clock()), maker=maker)
+        job = structs.replace(
+            new_job(spec, str(uuid.uuid4()), self._engine.clock()), maker=maker, supervised=supervised
+        )
         job = await self._scheduled(job)
         async with self._changing:
             if len(self.by_id) >= MAX_JOBS:

@@ -1,4 +1,4 @@
-"""The `cron` tool. A job gets the rights of the turn that made or last changed it, and answers where that turn did."""
+"""The `cron` tool. A job has no more rights than a turn that made or changed it, and answers in the chat that asked."""
 
 from typing import Annotated, Any, Final, Literal
 
@@ -52,7 +52,7 @@ class CronTool:
                 raise ToolError(f"This chat has {MAX_JOBS_OF_A_GUEST} jobs already.")
             spec = self._from_here(context, job or {})
             spec = self._limited(context, spec, new_job(spec, "new", 0))
-            return _brief(await self._jobs.add(spec, _maker(context)))
+            return _brief(await self._jobs.add(spec, _maker(context), supervised=context.message.options.supervised))
         found = next((each for each in own if each.id == (job_id or id_).strip()), None)
         if found is None:
             raise ToolError("`jobId` must be the id of a job that `list` shows.")
@@ -70,7 +70,9 @@ class CronTool:
         if patch.keys() <= {"enabled", "name", "description", "schedule"}:
             return _brief(await self._jobs.update(job.id, patch))
         patch = self._limited(context, patch, patched(job, patch, 0))
-        return _brief(await self._jobs.update(job.id, patch, _maker(context)))
+        # A guest's words must not gain the owner's rights because the owner has changed something else.
+        maker = job.maker if context.message.sender.owner > job.maker.owner else _maker(context)
+        return _brief(await self._jobs.update(job.id, patch, maker))
 
     def _may_manage(self, context: ToolContext, job: Job) -> bool:
         sender = context.message.sender
