@@ -36,7 +36,7 @@ class Telegram(Fake):
 
     def __init__(self):
         super().__init__()
-        self.updates = []
+        self.updates, self.has_webhook = [], True
 
     def settings(self):
         return {"botToken": self.token, "apiRoot": self.url}
@@ -78,6 +78,8 @@ class Telegram(Fake):
             return 401, {"ok": False, "error_code": 401, "description": f"Unauthorized: {request.path}"}
         params = request.json
         assert None not in params.values()
+        if method == "getUpdates" and self.has_webhook:
+            return 409, {"ok": False, "error_code": 409, "description": "Conflict: webhook is active"}
         if method == "getUpdates":
             return 200, {"ok": True, "result": await self._poll(params)}
         if method == "editMessageText" and self.find(params["message_id"]).text == params["text"]:
@@ -94,6 +96,9 @@ class Telegram(Fake):
         match method:
             case "getMe":
                 return {"id": 4242, "is_bot": True, "first_name": "Claw", "username": "claw_bot"}
+            case "deleteWebhook":
+                assert not params.get("drop_pending_updates")
+                self.has_webhook = False
             case "getFile":
                 return {"file_id": params["file_id"], "file_path": f"documents/{params['file_id']}"}
             case "sendMessage":
@@ -185,6 +190,8 @@ class Slack(Fake):
         if method == "users.info":
             return 200, {"ok": True, "user": {"real_name": request.query["user"][2:].title()}}
         assert request.method == "POST"
+        if method == "chat.update" and len(request.json["text"].encode()) > self.limit:
+            return 200, {"ok": False, "error": "msg_too_long"}
         return 200, {"ok": True, **self._perform(method, request.json)}
 
     def _perform(self, method, params):
@@ -223,7 +230,7 @@ class Discord(Fake):
         await super().start(nursery)
         self.socket_url = await self.listen_for_websockets(self._converse)
         self.events, self.nonces, self.session, self.identifies = [], {}, None, 0
-        self.history = []
+        self.history, self.closes_with = [], None
         self.answers_heartbeats, self.heartbeats, self.resumes = True, 0, 0
 
     def settings(self):
@@ -249,7 +256,9 @@ class Discord(Fake):
         assert path.endswith("?v=10&encoding=json")
         await socket.send_message(json.dumps({"op": 10, "d": {"heartbeat_interval": self.HEARTBEAT_S * 1000}}))
         first = json.loads(await socket.get_message())
-        if first["d"]["token"] != self.token:
+        if self.closes_with:
+            await socket.aclose(self.closes_with)
+        elif first["d"]["token"] != self.token:
             await socket.aclose(4004, "Authentication failed.")
         elif first["op"] == 6 and first["d"]["session_id"] != self.session:
             await socket.send_message(json.dumps({"op": 9, "d": False}))
@@ -349,7 +358,7 @@ class Discord(Fake):
 class WhatsApp(Fake):
     name, limit = "whatsapp", 4096
     can_edit = has_groups = has_threads = False
-    users = chats = NUMBERS
+    users = chats = Fixed({**NUMBERS, "bob": "US.13491208655302741918"})  # Bob's username hides his number.
     NUMBER_ID, SECRET = "106540352242922", "app-secret-0123456789"
 
     async def start(self, nursery):
@@ -366,7 +375,7 @@ class WhatsApp(Fake):
         self.wake()
 
     def news_of(self, said):
-        number, kind, content = self.users[said.who][1:], "text", {"body": said.text}
+        number, kind, content = self.users[said.who].removeprefix("+"), "text", {"body": said.text}
         if said.file:
             kind = "image" if said.file[1] == "image/png" else "document"
             content = {
@@ -375,8 +384,9 @@ class WhatsApp(Fake):
                 "filename": said.file[0],
                 "mime_type": said.file[1],
             }
-        message = {"from": number, "id": f"wamid.{said.number}", "timestamp": "1", "type": kind, kind: content}
-        return {"contacts": [{"wa_id": number, "profile": {"name": said.who.title()}}], "messages": [message]}
+        author, contact = ("from", "wa_id") if number.isdecimal() else ("from_user_id", "user_id")
+        message = {author: number, "id": f"wamid.{said.number}", "timestamp": "1", "type": kind, kind: content}
+        return {"contacts": [{contact: number, "profile": {"name": said.who.title()}}], "messages": [message]}
 
     async def notify(self, news, secret=SECRET):
         value = {"messaging_product": "whatsapp", "metadata": {"phone_number_id": self.NUMBER_ID}, **news}
@@ -413,8 +423,9 @@ class WhatsApp(Fake):
             assert params["status"] == "read"
             self.typing += [said.who for said in self.said if f"wamid.{said.number}" == params["message_id"]]
             return 200, {"success": True}
-        text = params["text"]["body"]
-        return 200, {"messages": [{"id": f"wamid.{self.post(params['to'], text, **marked(text))}"}]}
+        text, to = params["text"]["body"], params.get("to") or params["recipient"]
+        assert ("to" in params) == to.startswith("+"), "a user id goes under `recipient`, and a number under `to`"
+        return 200, {"messages": [{"id": f"wamid.{self.post(to, text, **marked(text))}"}]}
 
 
 class Signal(Fake):
@@ -459,8 +470,14 @@ class Signal(Fake):
             await self.wait_for(lambda: self.envelopes and self.gateway, 15)
 
     def refuse(self, kind):
-        code = {"limited": -5, "down": -3, "gone": -1}[kind]
-        return 200, {"jsonrpc": "2.0", "id": 1, "error": {"code": code, "message": "Failed to send", "data": None}}
+        code, cause = {
+            "limited": (-5, "RATE_LIMIT_FAILURE"),
+            "down": (-1, "NETWORK_FAILURE"),
+            "gone": (-1, "UNREGISTERED_FAILURE"),
+            "no account": (-32602, None),
+        }[kind]
+        data = cause and {"response": {"results": [{"type": cause}]}}
+        return 200, {"jsonrpc": "2.0", "id": 1, "error": {"code": code, "message": "Failed to send", "data": data}}
 
     async def answer(self, request):
         if request.path == "/api/v1/events":

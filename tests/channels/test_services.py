@@ -4,7 +4,7 @@ import trio
 
 from tests.channels.fake import Said
 from tests.channels.scene import on, until
-from tests.channels.services import Discord, Matrix, Telegram, WhatsApp
+from tests.channels.services import Discord, Matrix, Signal, Telegram, WhatsApp
 
 
 @on(Discord)
@@ -73,3 +73,31 @@ async def test_a_forwarded_message_is_no_command(scene):
     async with scene.running():
         scene.fake.inject({**message, "text": "/elevated full", "forward_origin": {"type": "hidden_user"}})
         assert (await scene.next_call()).news.endswith("[Forwarded]\n> /elevated full")
+
+
+@on(WhatsApp)
+async def test_whatsapp_answers_someone_whose_number_is_hidden(scene):
+    bob = scene.fake.users["bob"]
+    notice = {"from": "15550100001", "id": "wamid.1", "type": "system", "system": {"body": "User changed number"}}
+    async with scene.running(dmPolicy="allowlist", allowFrom=[bob, scene.fake.users["owner"]]):
+        await scene.fake.notify({"messages": [notice]})
+        assert len(scene.engine.turns) == 0
+        await scene.turn("bob", "Hello", "Hello, Bob")
+        assert scene.fake.texts("bob") == ["Hello, Bob"]
+        await scene.fake.notify({"statuses": [{"recipient_user_id": bob, "errors": [{"code": 1, "title": "Lost"}]}]})
+        assert (await scene.status())["lastError"] == f"Not delivered to {bob}: Lost (1)"
+
+
+@on(Signal)
+async def test_signal_keeps_a_reply_while_the_daemon_lacks_the_account(scene):
+    async with scene.running():
+        scene.fake.faults.append("no account")
+        await scene.turn("owner", "Hello", "Kept")
+        assert scene.fake.texts("owner") == ["Kept"]
+
+
+@on(Discord)
+async def test_discord_names_a_close_that_reconnecting_cannot_mend(scene):
+    scene.fake.closes_with = 4011
+    async with scene.running(connected=False):
+        assert "too many servers" in (await scene.status(lambda status: status.get("lastError")))["lastError"]

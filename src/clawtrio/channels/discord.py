@@ -31,7 +31,14 @@ MAX_RECENT_CHATS: Final = 50
 MAX_PAGES: Final = 10
 PAGE_MESSAGES: Final = 100
 _SESSION_GONE: Final = (4007, 4009)
-_SETUP_FAULTS: Final = {4004: "Discord refused the token", 4014: "The bot needs the Message Content intent"}
+_SETUP_FAULTS: Final = {
+    4004: "Discord refused the token",
+    4010: "Discord refused the shard",
+    4011: "The bot is on too many servers for one connection",
+    4012: "Discord no longer serves this version of its gateway",
+    4013: "Discord refused the intents",
+    4014: "The bot needs the Message Content intent",
+}
 _THREAD_TYPES: Final = (10, 11, 12)
 _TYPES_WITH_WORDS: Final = (0, 19)
 _NO_PINGS: Final[dict[str, Any]] = {"allowed_mentions": {"parse": []}}

@@ -61,7 +61,7 @@ class IMessage(Channel):
             link.connected()
             async for method, params in rows:
                 if method == "error":
-                    raise DeliveryError(f"imsg has stopped watching: {params.get('error')}")
+                    raise DeliveryError(f"imsg has stopped watching: {params['error']['message']}")
                 with link.skipping_malformed():
                     if message := self._read(params["message"]):
                         await link.receive(message)

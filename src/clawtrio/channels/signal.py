@@ -27,7 +27,7 @@ _STYLES: Final = {
     "code": "MONOSPACE",
     "pre": "MONOSPACE",
 }
-_USER_ERROR, _UNTRUSTED_KEY, _RATE_LIMIT, _BAD_PARAMS = -1, -4, -5, -32602
+_USER_ERROR, _UNTRUSTED_KEY, _RATE_LIMIT = -1, -4, -5
 _MENTION: Final = "\ufffc"
 
 
@@ -135,7 +135,7 @@ class Signal(Channel):
         code, details = error.get("code"), str(error.get("data"))
         # A send that reached nobody is a user error whatever its cause, which only the details name.
         is_limited = code == _RATE_LIMIT or "RATE_LIMIT_FAILURE" in details
-        is_final = code in (_USER_ERROR, _UNTRUSTED_KEY, _BAD_PARAMS) and "NETWORK_FAILURE" not in details
+        is_final = code in (_USER_ERROR, _UNTRUSTED_KEY) and "NETWORK_FAILURE" not in details
         raise answer.refusal(error.get("message"), 60 if is_limited else None, is_final and not is_limited)
 
 

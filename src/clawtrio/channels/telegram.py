@@ -34,6 +34,7 @@ class Telegram(Channel):
     async def listen(self) -> None:
         """Telegram keeps an update until a later offset is asked for, so none has to be stored."""
         me, wait_s = await self._call("getMe"), 0
+        await self._call("deleteWebhook")  # Polling is refused while one is set. The updates that wait are kept.
         while True:
             poll = {"offset": self._offset, "timeout": wait_s, "allowed_updates": ["message"]}
             updates = await self._call("getUpdates", poll, POLL_S + web.TIMEOUT_S)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import re
 from typing import Any, Final
 from urllib.parse import parse_qsl
 
@@ -17,6 +18,7 @@ from clawtrio.jsontext import decode_json
 CHECK_EVERY_S: Final = 300
 MAX_RECENT_CHATS: Final = 1000
 _MARKS: Final = {"bold": "*", "italic": "_", "strike": "~", "code": "`", "pre": "```"}
+_USER_ID: Final = re.compile(r"[A-Za-z]{2}\.")  # It stands in for the number of someone who has a username.
 _FILE_KINDS: Final = ("image", "sticker", "document", "audio", "video")
 # The API answers most of these with 400. They are its rate limits, its own faults, and an expired token.
 _PAUSES_S: Final = {4: 60, 80007: 60, 130429: 5, 131056: 6, 1: None, 2: None, 131000: None, 131016: None, 190: None}
@@ -65,7 +67,9 @@ class WhatsApp(Channel):
 
     async def send(self, route: Route, part: Part, key: str) -> str:
         to = phone_number((route.to or "").removeprefix("whatsapp:"))
-        sent = await self._post({"to": to, "type": "text", "text": {"body": part.text}})
+        # Under `to`, a user id is taken for a phone number, and the message is dropped without an error.
+        whom = {"recipient_type": "individual", "recipient" if _USER_ID.match(to) else "to": to}
+        sent = await self._post({**whom, "type": "text", "text": {"body": part.text}})
         return str(sent["messages"][0]["id"])
 
     async def typing(self, route: Route) -> None:
@@ -83,9 +87,14 @@ class WhatsApp(Channel):
         return phone_number(written)
 
     async def _take(self, news: dict[str, Any]) -> None:
-        names = {contact.get("wa_id"): contact.get("profile", {}).get("name") for contact in news.get("contacts", ())}
+        names = {
+            contact.get("wa_id") or contact.get("user_id"): contact.get("profile", {}).get("name")
+            for contact in news.get("contacts", ())
+        }
         for raw in news.get("messages", ()):
             with self.link.skipping_malformed():
+                if raw["type"] == "system":  # Its body, such as word of a changed number, is Meta's own.
+                    continue
                 message = _read(raw, names)
                 self._latest.pop(message.chat, None)
                 self._latest[message.chat] = message.id
@@ -96,7 +105,8 @@ class WhatsApp(Channel):
         # A message that the API has taken can still fail, as when the person last wrote more than a day ago.
         for status in news.get("statuses", ()):
             for error in status.get("errors", ())[:1]:
-                route = Route(channel=self.name, to=phone_number(status["recipient_id"]), account_id=self.link.id)
+                to = phone_number(status.get("recipient_id") or status["recipient_user_id"])
+                route = Route(channel=self.name, to=to, account_id=self.link.id)
                 self.link.undelivered(route, f"{error.get('title')} ({error.get('code')})")
 
     async def _post(self, fields: dict[str, Any]) -> dict[str, Any]:
@@ -113,7 +123,8 @@ class WhatsApp(Channel):
 
 
 def _read(message: dict[str, Any], names: dict[str, str]) -> Incoming:
-    kind, number = message["type"], phone_number(message["from"])
+    author, user_id = message.get("from") or message["from_user_id"], message.get("from_user_id")
+    kind, sender = message["type"], phone_number(author)
     content = message[kind] if isinstance(message.get(kind), dict) else {}
     text = content.get("body") or content.get("caption") or content.get("text") or ""
     if kind == "location":
@@ -123,11 +134,12 @@ def _read(message: dict[str, Any], names: dict[str, str]) -> Incoming:
     )
     return Incoming(
         id=message["id"],
-        chat=number,
-        sender=number,
+        chat=sender,
+        sender=sender,
         text=text,
         files=tuple(files),
-        sender_name=names.get(message["from"]),
+        sender_name=names.get(author),
+        aliases=(user_id,) if user_id else (),
     )
 
 
