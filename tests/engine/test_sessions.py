@@ -165,6 +165,17 @@ async def test_history_has_the_running_turn_and_hides_what_was_silent(world):
     assert [row.key for row in (await engine.sessions.page()).rows] == [MAIN]
 
 
+async def test_history_reaches_back_past_days_of_silent_heartbeats(world):
+    engine = await world.start()
+    for number in range(4):
+        await world.turn(f"question {number}", f"answer {number}")
+    for number in range(20):
+        await world.turn("poll", "NO_REPLY", run_id=f"heartbeat:{number}", options=TurnOptions(background=True))
+    page = await engine.sessions.history(MAIN, 4)
+    assert shown(page) == ["question 2", "answer 2", "question 3", "answer 3"]
+    assert shown(await engine.sessions.history(MAIN, 4, page.before))[-1] == "answer 1"
+
+
 async def test_a_first_turn_shows_in_the_list_and_the_history_while_it_runs(world):
     engine = await world.start()
     await world.begin("one")

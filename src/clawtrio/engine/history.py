@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Final
 
 from msgspec import to_builtins
@@ -12,17 +12,31 @@ from clawtrio.transcript.entries import Entry, MessageEntry
 from clawtrio.transcript.history import HistoryPage, HistoryRow
 
 HEARTBEAT_RUN_PREFIX: Final = "heartbeat:"
+MAX_FURTHER_READS: Final = 100
 
 
-def visible_page(page: HistoryPage, unsaved: Sequence[Entry] = ()) -> HistoryPage:
+async def read_visible(
+    read: Callable[[int, str | None], Awaitable[HistoryPage]], limit: int, before: str | None, unsaved: Sequence[Entry]
+) -> HistoryPage:
+    """A page that is mostly silent, as after days of heartbeats, is filled up from further back."""
+    page = await read(limit, before)
     stored = {row.entry_id for row in page.rows}
-    fresh = [
+    fresh = _shown(
         HistoryRow(entry.id, to_builtins(entry.message))
         for entry in unsaved
         if isinstance(entry, MessageEntry) and entry.id not in stored
-    ]
-    rows = [HistoryRow(row.entry_id, shown) for row in (*page.rows, *fresh) if (shown := _visible(row.message))]
-    return HistoryPage(rows, page.before)
+    )
+    rows, wanted = _shown(page.rows), len(page.rows)
+    for _ in range(MAX_FURTHER_READS):
+        if page.before is None or 2 * len(rows) >= wanted:
+            break
+        page = await read(wanted - len(rows), page.before)
+        rows[:0] = _shown(page.rows)
+    return HistoryPage(rows + fresh, page.before)
+
+
+def _shown(rows: Iterable[HistoryRow]) -> list[HistoryRow]:
+    return [HistoryRow(row.entry_id, shown) for row in rows if (shown := _visible(row.message))]
 
 
 def _visible(message: dict[str, Any]) -> dict[str, Any] | None:

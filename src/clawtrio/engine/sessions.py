@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
@@ -13,7 +14,7 @@ from clawtrio.clock import iso_time
 from clawtrio.context.summary import branch_prompt
 from clawtrio.engine.choices import models_for, row_changes, thinking_for
 from clawtrio.engine.core import Core
-from clawtrio.engine.history import visible_page
+from clawtrio.engine.history import read_visible
 from clawtrio.engine.housekeeping import Compacted
 from clawtrio.engine.session import BusySessions, Session
 from clawtrio.engine.summaries import summarise
@@ -69,8 +70,8 @@ class Sessions:
         session = self._busy.by_key.get(row.key)
         live = session.run.conversation if session and session.run and before is None else None
         unsaved = tuple(live.claim.unsaved) if live else ()  # Taken first: what is saved meanwhile is then on disk.
-        page = await self._core.storage.history(row, min(max(limit, 1), MAX_HISTORY_ROWS), before)
-        return visible_page(page, unsaved)
+        read = partial(self._core.storage.history, row)
+        return await read_visible(read, min(max(limit, 1), MAX_HISTORY_ROWS), before, unsaved)
 
     async def read(self, row: SessionRow, reader: Callable[[Source], T]) -> T:
         """Run `reader` in a thread, on the bytes of a session's transcript."""

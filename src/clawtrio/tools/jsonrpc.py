@@ -71,7 +71,8 @@ class Peer:
             self._waiting.pop(request_id, None)
         if (error := answer.get("error")) is not None:
             fields = error if isinstance(error, dict) else {}
-            raise RpcError(str(fields.get("message", error)), fields.get("code"))
+            cause = f": {fields['data']}" if isinstance(fields.get("data"), str) else ""
+            raise RpcError(f"{fields.get('message', error)}{cause}", fields.get("code"))
         return answer.get("result")
 
     async def notify(self, method: str, params: Any = None) -> None:
