@@ -208,3 +208,16 @@ async def test_the_send_policy(world, policy, command, delivered):
     await world.turn("hi", key="chat:group:1", route=CHAT)
     await trio.sleep(1)
     assert bool(sent) == delivered
+
+
+async def test_a_session_is_not_deleted_before_the_outcomes_of_its_turns_are_stored(world):
+    """Or a crash would run such a turn again, and bring the session back."""
+    engine = await world.start()
+    await world.begin("hello")
+    with pytest.MonkeyPatch.context() as patch:
+        fail_writes(patch, type(engine._busy.by_key[MAIN].run.conversation.claim), "commit")
+        fail_writes(patch, type(engine._core.storage), "settle")
+        with pytest.raises(StorageError):
+            await engine.sessions.delete(MAIN)
+    assert await engine.sessions.delete(MAIN) is not None
+    assert not await engine._core.storage.pending()

@@ -80,7 +80,7 @@ class Judge:
     def _note_what_is_open(self):
         if self.engine:
             self._unstored |= self.engine._core.ledger.unwritten.keys()
-        self._outlived |= self.sent.keys() - self._announced.keys()
+        self._outlived |= (self.sent.keys() - self._announced.keys()) | self._unstored
 
     # What actors report
 

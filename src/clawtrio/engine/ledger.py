@@ -102,7 +102,7 @@ class Ledger:
         return outbox
 
     async def require_stored(self, session_key: str) -> None:
-        """No run begins before the earlier outcomes are stored, or a crash would bring older turns back after it."""
+        """A run, a reset or a deletion waits for this, or a crash would bring older turns back after it."""
         for _ in range(DISK_PATIENCE_S):
             await self.catch_up()
             if all(outcome.session_key != session_key for outcome in self.unwritten.values()):

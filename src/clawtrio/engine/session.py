@@ -198,6 +198,7 @@ class Session:
     async def _stopped(self) -> AsyncIterator[Claim]:
         await self.abort(reason="reset")
         await self._core.toolbox.stop_session(self.key)
+        await self._core.ledger.require_stored(self.key)
         async with self._core.storage.claim(self.key) as claim:
             self.housekeeping.cancel()  # A run that was too far along to be stopped may have started some.
             yield claim
