@@ -5,7 +5,7 @@ import pytest
 from clawtrio.automation.cron.job import due_after_errors, new_job, patched
 from clawtrio.automation.cron.schedule import Schedule, next_after
 from clawtrio.automation.heartbeats import has_tasks, next_beat
-from clawtrio.config.settings import ActiveHours, CronRetry, Heartbeat
+from clawtrio.config.automation import ActiveHours, CronRetry, Heartbeat
 from clawtrio.errors import InvalidRequest
 
 

@@ -4,7 +4,7 @@ from datetime import date
 
 import pytest
 
-from clawtrio.config.settings import Compaction, MemoryFlush
+from clawtrio.config.agents import Compaction, MemoryFlush
 from clawtrio.context.compaction import needs_compaction, needs_flush, plan_compaction, reserve_tokens, still_applies
 from clawtrio.context.estimate import context_tokens, estimate, estimate_text
 from clawtrio.context.summary import (

@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from clawtrio import Route, Sender, TurnOptions, events
-from clawtrio.config.settings import SessionSettings
+from clawtrio.config.sessions import SessionSettings
 from clawtrio.engine.resets import ResetPolicy, has_expired, reset_policy
 from clawtrio.errors import InvalidRequest
 from clawtrio.messages import Usage

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from clawtrio import Sender, ToolContext, events
-from clawtrio.config.settings import Diagnostics
+from clawtrio.config.sessions import Diagnostics
 from clawtrio.engine.watchdog import Finding, Limits, classify
 from clawtrio.errors import ModelError
 from clawtrio.messages import ToolResult, Usage

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import trio
 
-from clawtrio.config.settings import ControlUi, GatewaySettings
+from clawtrio.config.gateway import ControlUi, GatewaySettings
 from clawtrio.errors import ConfigError
 from clawtrio.gateway import access, devices
 from clawtrio.gateway.access import Access, Peer, WrongSecret

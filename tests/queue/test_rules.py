@@ -1,6 +1,6 @@
 import pytest
 
-from clawtrio.config.settings import QueueSettings
+from clawtrio.config.sessions import QueueSettings
 from clawtrio.envelope import QueueOptions
 from clawtrio.errors import InvalidRequest
 from clawtrio.queue.directive import find_directive

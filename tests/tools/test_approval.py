@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from clawtrio.config.policy import ToolPolicy
-from clawtrio.config.settings import ExecSettings
+from clawtrio.config.tools import ExecSettings
 from clawtrio.storage.rows import SessionRow
 from clawtrio.tools.rights import HostRules, command_verdict
 from tests.tools.harness import TRUSTING, open_bench

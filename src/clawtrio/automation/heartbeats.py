@@ -19,8 +19,8 @@ from clawtrio.automation.cron.schedule import time_zone
 from clawtrio.automation.routes import Target, home_session, route_to
 from clawtrio.automation.task import status_of
 from clawtrio.automation.waiting import sleep_until
+from clawtrio.config.automation import ActiveHours, Heartbeat
 from clawtrio.config.resolved import Agent, Config
-from clawtrio.config.settings import ActiveHours, Heartbeat
 from clawtrio.context.silence import HEARTBEAT_OK
 from clawtrio.engine.engine import Engine
 from clawtrio.engine.history import HEARTBEAT_RUN_PREFIX

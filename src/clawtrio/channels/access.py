@@ -8,7 +8,7 @@ from typing import Final, Literal, TypeVar
 
 from clawtrio.channels.api import Incoming
 from clawtrio.config.channels import AccountSettings, DmPolicy, Room, RoomRules, overlay
-from clawtrio.config.settings import Commands
+from clawtrio.config.sessions import Commands
 
 Verdict = Literal["admit", "pair", "ignore"]
 R = TypeVar("R", bound=RoomRules)

@@ -13,8 +13,8 @@ from msgspec import Struct
 from clawtrio.cli.json5_edit import with_value
 from clawtrio.clock import system_clock
 from clawtrio.config.load import load_config
+from clawtrio.config.models import ProviderSettings
 from clawtrio.config.resolved import Config
-from clawtrio.config.settings import ProviderSettings
 from clawtrio.errors import ConfigError, ModelError
 from clawtrio.providers.catalog import PROVIDERS
 from clawtrio.providers.directory import Directory

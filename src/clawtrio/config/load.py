@@ -11,12 +11,14 @@ from typing import Any, Final
 from msgspec import structs
 
 from clawtrio import keys
+from clawtrio.config.agents import AgentEntry, Compaction
 from clawtrio.config.files import Reader, read_env
+from clawtrio.config.models import ModelChoice
 from clawtrio.config.policy import tool_policy
 from clawtrio.config.resolved import Agent, Config
 from clawtrio.config.schema import BadValue, Builder
 from clawtrio.config.secrets import Secrets
-from clawtrio.config.settings import AgentEntry, Compaction, ModelChoice, OwnSettings, Settings
+from clawtrio.config.settings import OwnSettings, Settings
 from clawtrio.config.tree import OVERRIDES, Key, Table, dotted, locate, merge
 from clawtrio.errors import ConfigError
 

@@ -8,8 +8,10 @@ from typing import Any, Final
 
 from msgspec import Struct, structs
 
+from clawtrio.config.agents import AgentEntry
 from clawtrio.config.schema import Builder
-from clawtrio.config.settings import AgentEntry, ExecSettings, Settings, ToolRules
+from clawtrio.config.settings import Settings
+from clawtrio.config.tools import ExecSettings, ToolRules
 from clawtrio.config.tree import Key, dotted
 
 _PROFILES: Final = {

@@ -9,17 +9,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from clawtrio import keys
+from clawtrio.config.agents import AgentEntry, Compaction, ContextPruning, WorkspaceAccess
 from clawtrio.config.channels import SERVICES, ServiceSettings, overlay
+from clawtrio.config.models import ListedModel
 from clawtrio.config.policy import ToolPolicy
-from clawtrio.config.settings import (
-    AgentEntry,
-    Compaction,
-    ContextPruning,
-    ListedModel,
-    OwnSettings,
-    Settings,
-    WorkspaceAccess,
-)
+from clawtrio.config.settings import OwnSettings, Settings
 from clawtrio.errors import InvalidRequest
 
 

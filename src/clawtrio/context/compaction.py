@@ -7,7 +7,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from clawtrio.config.settings import Compaction
+from clawtrio.config.agents import Compaction
 from clawtrio.context.estimate import context_tokens, estimate
 from clawtrio.messages import AssistantMessage, CompactionSummary, Message, ToolResult
 from clawtrio.storage.rows import SessionRow

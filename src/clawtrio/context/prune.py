@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from clawtrio.config.agents import ContextPruning, SoftTrim
 from clawtrio.config.policy import matches
-from clawtrio.config.settings import ContextPruning, SoftTrim
 from clawtrio.context.estimate import estimate, without_middle
 from clawtrio.messages import AssistantMessage, ModelMessage, Text, ToolResult, UserMessage
 

@@ -13,7 +13,7 @@ from typing import Final
 
 import msgspec
 
-from clawtrio.config.settings import Compaction
+from clawtrio.config.agents import Compaction
 from clawtrio.context.compaction import part_tokens
 from clawtrio.context.estimate import cap_text, chars_within
 from clawtrio.context.mend import is_transcript_only

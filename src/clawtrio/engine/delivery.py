@@ -11,7 +11,7 @@ from typing import Final
 
 import trio
 
-from clawtrio.config.settings import SendPolicy
+from clawtrio.config.sessions import SendPolicy
 from clawtrio.engine.send_policy import may_send
 from clawtrio.envelope import Inbound, Outcome, Outgoing, Route
 from clawtrio.errors import DeliveryError, StorageError

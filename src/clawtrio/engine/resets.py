@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from clawtrio.config.settings import SessionSettings
+from clawtrio.config.sessions import SessionSettings
 from clawtrio.keys import chat_kind
 from clawtrio.storage.rows import SessionRow
 

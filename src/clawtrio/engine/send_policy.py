@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from clawtrio.config.settings import SendPolicy, SendRule
+from clawtrio.config.sessions import SendPolicy, SendRule
 from clawtrio.keys import chat_type, name_of
 from clawtrio.storage.rows import SessionRow
 

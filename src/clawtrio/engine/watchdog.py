@@ -8,7 +8,7 @@ from typing import Final, Literal
 import trio
 from msgspec import Struct
 
-from clawtrio.config.settings import Diagnostics
+from clawtrio.config.sessions import Diagnostics
 from clawtrio.engine.core import Core
 from clawtrio.engine.pulse import Activity
 from clawtrio.engine.session import BusySessions, Session

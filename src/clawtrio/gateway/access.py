@@ -15,7 +15,7 @@ from typing import Final
 import trio
 from msgspec import Struct
 
-from clawtrio.config.settings import GatewaySettings, RateLimit
+from clawtrio.config.gateway import GatewaySettings, RateLimit
 from clawtrio.errors import ClawtrioError
 from clawtrio.gateway.secret import SharedSecret
 

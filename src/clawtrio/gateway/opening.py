@@ -10,8 +10,8 @@ from typing import Any, Final
 import trio
 from msgspec import structs
 
+from clawtrio.config.gateway import GatewaySettings
 from clawtrio.config.resolved import Config
-from clawtrio.config.settings import GatewaySettings
 from clawtrio.engine.opening import open_engine
 from clawtrio.gateway import pages
 from clawtrio.gateway.access import Access, is_loopback

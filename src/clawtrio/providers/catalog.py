@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Final, NamedTuple
 
-from clawtrio.config.settings import ModelSettings, Price
+from clawtrio.config.models import ModelSettings, Price
 
 
 class KnownProvider(NamedTuple):

@@ -12,8 +12,8 @@ import msgspec
 import trio
 
 from clawtrio.clock import Clock
+from clawtrio.config.models import ProviderSettings
 from clawtrio.config.resolved import Config
-from clawtrio.config.settings import ProviderSettings
 from clawtrio.providers.catalog import PROVIDERS
 
 REREAD_AFTER_S: Final = 60

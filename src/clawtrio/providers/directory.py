@@ -9,8 +9,8 @@ from typing import Any, Final
 
 from msgspec import structs
 
+from clawtrio.config.models import ModelSettings, Price, ProviderSettings
 from clawtrio.config.resolved import Agent, Config
-from clawtrio.config.settings import ModelSettings, Price, ProviderSettings
 from clawtrio.errors import InvalidRequest, ModelError
 from clawtrio.messages import Cost
 from clawtrio.providers.api import Model, Provider

@@ -7,7 +7,7 @@ from typing import Final, TypeVar
 
 from msgspec import Struct
 
-from clawtrio.config.settings import QueueSettings
+from clawtrio.config.sessions import QueueSettings
 from clawtrio.envelope import DropPolicy, QueueMode, QueueOptions
 from clawtrio.storage.rows import RowChanges, SessionRow
 

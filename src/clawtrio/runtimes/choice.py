@@ -8,8 +8,9 @@ from typing import Final
 from msgspec import structs
 
 from clawtrio.clock import Clock
+from clawtrio.config.models import CliBackend
 from clawtrio.config.resolved import Config
-from clawtrio.config.settings import CliBackend, PluginEntry
+from clawtrio.config.tools import PluginEntry
 from clawtrio.errors import ClawtrioError, ModelError
 from clawtrio.providers.api import Model
 from clawtrio.providers.directory import CLAUDE_CLI, CODEX

@@ -9,7 +9,7 @@ from typing import Any, Final
 import msgspec
 from msgspec import structs
 
-from clawtrio.config.settings import CliBackend
+from clawtrio.config.models import CliBackend
 from clawtrio.errors import ToolError
 from clawtrio.messages import ContextUsage, Cost, Image, Usage
 from clawtrio.nursery import open_plain_nursery

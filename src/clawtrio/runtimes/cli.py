@@ -15,7 +15,7 @@ from typing import Final
 
 import trio
 
-from clawtrio.config.settings import CliBackend
+from clawtrio.config.models import CliBackend
 from clawtrio.errors import ClawtrioError
 from clawtrio.messages import Image
 from clawtrio.runtimes.api import Hosted, Job

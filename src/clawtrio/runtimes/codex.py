@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import trio
 
-from clawtrio.config.settings import CodexServer
+from clawtrio.config.models import CodexServer
 from clawtrio.errors import ModelError
 from clawtrio.messages import Image
 from clawtrio.nursery import open_plain_nursery

@@ -9,7 +9,7 @@ from typing import Any, Final
 import msgspec
 import trio
 
-from clawtrio.config.settings import CodexServer
+from clawtrio.config.models import CodexServer
 from clawtrio.errors import ToolError
 from clawtrio.messages import ContextUsage, Text, ToolCall, ToolResult, Usage
 from clawtrio.runtimes.cli_output import usage_of, words

@@ -12,7 +12,7 @@ from clawtrio.automation.cron.schedule import Schedule
 from clawtrio.automation.routes import Target
 from clawtrio.automation.task import TaskState, title_from
 from clawtrio.clock import iso_time
-from clawtrio.config.settings import CronRetry
+from clawtrio.config.automation import CronRetry
 from clawtrio.envelope import Record, Sender
 from clawtrio.errors import InvalidRequest
 

@@ -9,7 +9,7 @@ from typing import Final
 
 import trio
 
-from clawtrio.config.settings import SendPolicy
+from clawtrio.config.sessions import SendPolicy
 from clawtrio.engine.cluster.nodes import ClusterNodes
 from clawtrio.engine.delivery import Courier, Delivery
 from clawtrio.envelope import Inbound, Outgoing, Route

@@ -12,7 +12,7 @@ import msgspec
 import trio
 
 from clawtrio.config.resolved import Config
-from clawtrio.config.settings import McpServer
+from clawtrio.config.tools import McpServer
 from clawtrio.errors import ToolError
 from clawtrio.http import HttpError
 from clawtrio.nursery import open_plain_nursery

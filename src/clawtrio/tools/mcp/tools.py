@@ -12,7 +12,7 @@ import msgspec
 import trio
 
 from clawtrio.config.resolved import Agent, Config
-from clawtrio.config.settings import McpServer
+from clawtrio.config.tools import McpServer
 from clawtrio.errors import StorageError, ToolError
 from clawtrio.messages import Text
 from clawtrio.storage.api import Records
