@@ -24,6 +24,9 @@ Work = Callable[[sqlite3.Connection], T]
 
 _COMMITS_PER_CHECKPOINT: Final = 64
 _MAX_GROUP: Final = 256
+_READER_CACHE_PAGES: Final = 16
+"""Every write empties a reader's cache. Whichever thread reads next fills it again, and malloc keeps that much for each
+thread, so a larger one costs memory many times over and saves nothing."""
 
 
 class _Job(Generic[T]):
@@ -200,6 +203,7 @@ class Journal:
             if reader.db is not None:
                 reader.db.close()
             reader.db, reader.generation = self._connect(), self.generation
+            reader.db.execute(f"PRAGMA cache_size = {_READER_CACHE_PAGES}")
         return reader.db
 
     async def checkpoint(self) -> None:

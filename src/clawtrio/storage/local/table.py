@@ -19,7 +19,8 @@ from clawtrio.storage.local.turns import encode_checked
 from clawtrio.storage.rows import RowChanges, SessionRow, changed, is_session_id, read_row, with_current_names
 
 _NAME_FIELDS: Final = ("sessionId", "displayName", "label", "subject", "groupChannel")
-_ROWS_PER_PIECE: Final = 256
+_ROWS_PER_PIECE: Final = 64
+"""Any worker thread may come to build the pieces, and malloc keeps room for the largest in each."""
 _MAX_DEPTH: Final = 100
 _TOO_DEEP: Final = b"\n" + b"  " * (_MAX_DEPTH + 2)
 
