@@ -77,7 +77,7 @@ class TurnOptions(Record, frozen=True, kw_only=True):
     attributed: bool = False
     """The model is told who wrote the message, in a form that no message's text can imitate."""
     supervised: bool = False
-    """Each call of a tool that only the owner has needs approval. For a conversation that guests write in too."""
+    """Each call of a tool that only the owner has needs approval, in this turn and until the session is reset."""
     background: bool = False
     """Not from a person: never read as a command, never steers or interrupts, and is no activity for a reset."""
     ack_max_chars: int | None = None

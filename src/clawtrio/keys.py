@@ -56,6 +56,11 @@ def name_of(key: str) -> str:
     return key.split(":", 2)[-1]
 
 
+def is_common(key: str) -> bool:
+    """Whether a session is the owner's own, to which other people's direct messages can be routed too."""
+    return name_of(key).partition(":")[0] in ("main", "global")
+
+
 def thread_of(key: str) -> str | None:
     """The id of the thread or Telegram topic that a key names."""
     return found[1] if (found := _THREAD.fullmatch(key)) else None

@@ -37,15 +37,14 @@ class Approvals:
         question.allowed = allow
         question.answered.set()
 
-    async def _ask(self, message: Inbound, action: str) -> bool:
+    async def _ask(self, message: Inbound, action: str, even_in_background: bool = False) -> bool:
         approval_id, expires_at = secrets.token_hex(4), self._clock() + int(self._timeout_s * 1000)
         asked = ApprovalAsked(message.session_key, message.run_id, approval_id, action, expires_at)
         question = self._questions[approval_id] = _Question(asked, trio.Event())
         try:
             self._ledger.publish(asked)
-            self._ledger.notify(
-                message, f"Approval needed:\n{action}\nAnswer /approve {approval_id} or /approve {approval_id} deny."
-            )
+            text = f"Approval needed:\n{action}\nAnswer /approve {approval_id} or /approve {approval_id} deny."
+            self._ledger.notify(message, text, even_in_background)
             with trio.move_on_after(self._timeout_s):
                 await question.answered.wait()
             return question.allowed

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from clawtrio.config.resolved import Agent
 from clawtrio.engine.core import Core
+from clawtrio.engine.supervision import as_run_in
 from clawtrio.envelope import Inbound
 from clawtrio.errors import InvalidRequest, ModelError
 from clawtrio.providers.api import Model
@@ -22,7 +23,7 @@ LEVELS: Final[Mapping[str, tuple[str, ...]]] = {
     "reasoningLevel": ("off", "on", "stream"),
     "elevatedLevel": ("off", "on", "ask", "full"),
     "responseUsage": ("off", "tokens", "full"),
-    "traceLevel": ("off", "on", "raw"),
+    "traceLevel": ("off", "on", "raw"),  # Like `fastMode`, it is only kept for OpenClaw's clients.
     "sendPolicy": ("allow", "deny"),
     "groupActivation": ("mention", "always"),
     "execSecurity": ("deny", "allowlist", "full"),
@@ -97,7 +98,7 @@ async def job_for(core: Core, message: Inbound, row: SessionRow, files_since_s: 
     return Job(
         models=models,
         system=f"{system}\n\n{options.instructions}" if options.instructions else system,
-        tools=core.toolbox.offered(agent, message, row),
+        tools=core.toolbox.offered(agent, as_run_in(row, message), row),
         thinking=thinking_for(agent, row, options.thinking),
         auth_profile=row.auth_profile_override,
     )

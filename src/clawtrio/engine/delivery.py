@@ -67,7 +67,7 @@ class Delivery:
 
     def send_notice(self, about: Inbound, text: str) -> None:
         """A notice is stale after a restart, so it is not stored. The send policy holds for it as for a reply."""
-        if about.route.to and about.route.channel in self._couriers and not about.options.background:
+        if about.route.to and about.route.channel in self._couriers:
             self._notice_ids.add(notice_id := uuid.uuid4().hex)
             self.take([Outgoing(id=notice_id, session_key=about.session_key, route=about.route, text=text)])
 

@@ -15,6 +15,7 @@ from clawtrio.context.view import model_messages
 from clawtrio.engine.core import Core
 from clawtrio.engine.pulse import Pulse
 from clawtrio.engine.summaries import preferring
+from clawtrio.engine.supervision import mark_of
 from clawtrio.engine.tool_context import CallContext
 from clawtrio.envelope import Inbound
 from clawtrio.errors import ClawtrioError, ModelError
@@ -47,9 +48,7 @@ def flush_is_due(core: Core, snapshot: Snapshot) -> bool:
     agent, window = core.agent(snapshot.row.key), snapshot.job.models[0].context_window
     return (
         needs_flush(snapshot.tokens, snapshot.row, agent.compaction, window, transcript_bytes=snapshot.transcript_bytes)
-        and snapshot.message.sender.owner  # A guest's words must not be written into the owner's memory.
-        and not snapshot.message.options.supervised
-        and not snapshot.message.options.supervised  # They are in the context of a chat that guests write in, too.
+        and not mark_of(snapshot.row)  # A stranger's words must not be written into the owner's memory.
         and agent.workspace_access == "rw"
         and agent.tools.permits("memory_search", ("memory",))
     )

@@ -51,9 +51,10 @@ class Ledger:
             except Exception:
                 log.exception("A listener failed on %s", type(event).__name__)
 
-    def notify(self, about: Inbound, text: str) -> None:
+    def notify(self, about: Inbound, text: str, even_in_background: bool = False) -> None:
         self.publish(Notice(about.session_key, about.run_id, text))
-        self._delivery.send_notice(about, text)
+        if even_in_background or not about.options.background:
+            self._delivery.send_notice(about, text)
 
     def refuse(self, turn: Turn, error: ClawtrioError) -> None:
         del self.open[turn.run_id]

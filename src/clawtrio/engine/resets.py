@@ -8,6 +8,7 @@ from typing import Any, Final
 from msgspec import Struct
 
 from clawtrio.config.sessions import SessionSettings
+from clawtrio.engine import supervision
 from clawtrio.keys import chat_kind
 from clawtrio.storage.rows import SessionRow
 
@@ -17,7 +18,7 @@ _OF_THE_TRANSCRIPT: Final = (
     *("status", "startedAt", "endedAt", "runtimeMs", "abortedLastRun", "modelProvider", "model"),
     *("inputTokens", "outputTokens", "cacheRead", "cacheWrite", "totalTokens", "contextTokens", "estimatedCostUsd"),
     *("claudeCliSessionId", "compactionCheckpoints", "goal", "skillsSnapshot", "systemPromptReport"),
-    "contextBudgetStatus",
+    *("contextBudgetStatus", supervision.FIELD),
 )
 _FAMILIES: Final = (
     "memoryFlush",

@@ -11,8 +11,9 @@ from msgspec import Struct, structs
 from clawtrio.context.estimate import context_tokens
 from clawtrio.engine.conversation import LiveConversation
 from clawtrio.engine.ledger import Ledger
+from clawtrio.engine.supervision import marking
 from clawtrio.envelope import Inbound, Outcome, Status
-from clawtrio.keys import chat_type
+from clawtrio.keys import chat_type, is_common
 from clawtrio.storage.rows import RowChanges
 
 _ROW_STATUS: Final = {"answered": "done", "aborted": "killed", "failed": "failed"}
@@ -27,7 +28,8 @@ class Ending(Struct, frozen=True):
 
 def first_fields(message: Inbound) -> tuple[str, RowChanges]:
     """The key of a message's session, and what its row begins with if it is new."""
-    return message.session_key, {"chatType": chat_type(message.session_key), "channel": message.route.channel}
+    key = message.session_key
+    return key, {"chatType": chat_type(key), "channel": message.route.channel, **marking(None, message)}
 
 
 def outcomes_of(
@@ -67,7 +69,8 @@ def row_after_run(conversation: LiveConversation, ending: Ending, now_ms: int) -
     if not latest.options.background:
         route = latest.route
         changes["lastInteractionAt"] = max(latest.accepted_at, conversation.claim.row.session_started_at or 0)
-        if route.to:  # The terminal does not take over the chat to which announcements go.
+        # Neither the terminal nor a guest in the owner's session takes over the chat to which announcements go.
+        if route.to and (latest.sender.owner or not is_common(latest.session_key)):
             target = {
                 "channel": route.channel,
                 "to": route.to,

@@ -17,6 +17,7 @@ from clawtrio.engine.core import Core
 from clawtrio.engine.housekeeping import Housekeeping
 from clawtrio.engine.resets import fields_after_reset, has_expired, reset_policy
 from clawtrio.engine.results import Ending, first_fields, outcomes_of, row_after_run
+from clawtrio.engine.supervision import marking
 from clawtrio.envelope import Inbound, Outcome, Outgoing
 from clawtrio.errors import ClawtrioError, InvalidRequest, LimitReached, StorageError
 from clawtrio.events import Queued, SessionChanged, Started
@@ -156,6 +157,8 @@ class Run:
 
     async def _begin(self, claim: Claim) -> LiveConversation:
         core = self._core
+        if mark := marking(claim.row, self.lead):  # Whatever joins the run has the same rights and options.
+            await claim.commit(mark)
         arrived_s = core.ledger.open[self.lead.run_id].arrived_s
         at_once = self._was_idle and trio.current_time() - arrived_s < AT_ONCE_S
         job = await job_for(core, self.lead, claim.row, arrived_s if at_once else math.inf)

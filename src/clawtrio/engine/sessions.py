@@ -18,6 +18,7 @@ from clawtrio.engine.history import read_visible
 from clawtrio.engine.housekeeping import Compacted
 from clawtrio.engine.session import BusySessions, Session
 from clawtrio.engine.summaries import summarise
+from clawtrio.engine.supervision import inherited
 from clawtrio.errors import InvalidRequest, ModelError
 from clawtrio.events import MessageAdded, SessionChanged
 from clawtrio.messages import AssistantMessage, Text, Usage
@@ -147,10 +148,10 @@ class Sessions:
         parent, new_key = await self._existing(key), self.key(new_key)
         if await self.get(new_key):
             raise InvalidRequest(f"The session {new_key} exists already.")
-        lineage = {"parentSessionKey": parent.key, "forkedFromParent": True}
+        lineage = {"parentSessionKey": parent.key, "forkedFromParent": True, **inherited(parent)}
         async with self._core.storage.claim(new_key, lineage) as claim:
             await claim.adopt(parent, entry_id)
-            await claim.commit(lineage)
+            await claim.commit({**lineage, **inherited(await self.get(key))})  # A guest may have written meanwhile.
         self._core.ledger.publish(SessionChanged(new_key, "", "create"))
         return await self._existing(new_key)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from clawtrio.engine.core import Core
 from clawtrio.engine.pulse import Pulse
+from clawtrio.engine.supervision import as_run_in
 from clawtrio.envelope import Inbound
 from clawtrio.queue.lanes import Slot
 from clawtrio.storage.rows import SessionRow
@@ -28,7 +29,7 @@ class CallContext:
         tools: Sequence[Tool] = (),
     ) -> None:
         agent = core.agent(message.session_key)
-        self.message, self.row, self.tools = message, row, tools
+        self.message, self.row, self.tools = as_run_in(row, message), row, tools
         self.agent_id: str = agent.id
         self.workspace: Path = agent.workspace
         self._core, self._slot, self._pulse, self._show = core, slot, pulse, show
@@ -46,8 +47,13 @@ class CallContext:
     async def approve(self, action: str) -> bool:
         if self._over:
             return False
+        # Background work may answer to any chat. Only the session's own is shown what it wants to do.
+        route, stored = self.message.route, self.row.stored
+        is_own_chat = (route.channel, route.to) == (stored.get("lastChannel"), stored.get("lastTo"))
         async with self.waiting():
-            return await self._core.approvals._ask(self.message, action)
+            return await self._core.approvals._ask(
+                self.message, action, self.message.options.supervised and is_own_chat
+            )
 
     @asynccontextmanager
     async def waiting(self) -> AsyncIterator[None]:

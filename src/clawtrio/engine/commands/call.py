@@ -13,7 +13,7 @@ from clawtrio.engine.core import Core
 from clawtrio.engine.session import Session
 from clawtrio.engine.sessions import Sessions
 from clawtrio.envelope import Inbound
-from clawtrio.keys import chat_type, name_of
+from clawtrio.keys import chat_type, is_common
 from clawtrio.storage.rows import SessionRow
 
 Access = Literal["anyone", "owner", "admin"]
@@ -56,6 +56,6 @@ class Command(Struct, frozen=True):
 
     def is_open_to(self, message: Inbound) -> bool:
         sender, key = message.sender, message.session_key
-        alone = bool(message.route.to) and chat_type(key) == "direct" and name_of(key) not in ("main", "global")
+        alone = bool(message.route.to) and chat_type(key) == "direct" and not is_common(key)
         by_rights = {"anyone": True, "owner": sender.owner, "admin": sender.admin}[self.access]
         return by_rights or (self.in_own_chat and alone)

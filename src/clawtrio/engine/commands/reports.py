@@ -14,6 +14,7 @@ from clawtrio.context.view import model_messages
 from clawtrio.engine.choices import job_for, models_for, rules_for, thinking_for
 from clawtrio.engine.commands.call import Call
 from clawtrio.engine.commands.settings import level
+from clawtrio.engine.supervision import mark_of
 from clawtrio.errors import InvalidRequest, ModelError
 from clawtrio.messages import UserMessage, text_of
 from clawtrio.providers.api import Request
@@ -37,6 +38,8 @@ async def status(call: Call) -> str:
         price = f", ${cost:.4f}" if isinstance(cost, float) and cost else ""
         lines.append(f"Last run: {row.input_tokens:,} tokens in, {row.output_tokens:,} out{price}")
         lines.append(f"Compactions: {row.compaction_count}")
+    if mark := mark_of(row):
+        lines.append(f"Supervised until /new: others wrote here, so the owner's tools need approval in {mark} turns")
     verbose = (row and row.verbose_level) or call.agent.verbose_default or "off"
     lines.append(f"Thinking: {thinking_for(call.agent, row)}. Verbose: {verbose}")
     lines.append(f"Queue: {rules_for(call.core, call.message, row)}; {len(session.inbox)} waiting")

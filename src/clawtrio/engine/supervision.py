@@ -1,0 +1,49 @@
+"""The mark of a session that strangers have written in.
+
+Their words stay in its context, and in its summaries, until it is reset. So any later call of a tool may be their idea,
+whoever sent the message that began the turn.
+"""
+
+from __future__ import annotations
+
+from typing import Final, Literal
+
+from msgspec import structs
+
+from clawtrio.envelope import Inbound
+from clawtrio.storage.rows import RowChanges, SessionRow
+
+FIELD: Final = "supervised"
+WEBHOOK_SENDER_ID: Final = "hook"
+
+Mark = Literal["all", "background"]
+"""In which turns the owner's tools need approval."""
+
+
+def mark_of(row: SessionRow | None) -> Mark | None:
+    stored = row.stored.get(FIELD) if row else None
+    return "background" if stored == "background" else "all" if stored else None
+
+
+def marking(row: SessionRow | None, message: Inbound) -> RowChanges:
+    """What must be stored in the row before the message enters the transcript."""
+    if (message.sender.owner and not message.options.supervised) or mark_of(row) == "all":
+        return {}
+    # A webhook holds the owner's token, and may write to the main session all day. As with a tool's result, the owner
+    # is trusted to watch what their own turn makes of its text.
+    is_webhook = message.sender.id == WEBHOOK_SENDER_ID and message.options.background
+    mark = "background" if is_webhook else "all"
+    return {} if mark == mark_of(row) else {FIELD: mark}
+
+
+def inherited(parent: SessionRow | None) -> RowChanges:
+    """For a session that is given another's context."""
+    return {FIELD: mark} if (mark := mark_of(parent)) else {}
+
+
+def as_run_in(row: SessionRow, message: Inbound) -> Inbound:
+    """The message as tools and runtimes are to see it."""
+    mark = mark_of(row)
+    if message.sender.owner and (mark == "all" or (mark and message.options.background)):
+        return structs.replace(message, options=structs.replace(message.options, supervised=True))
+    return message
