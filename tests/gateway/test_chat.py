@@ -21,11 +21,11 @@ PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(40)).decode()
 def story(client, run_id):
     """What a client was told of one run, in order."""
     payloads = [frame["payload"] for frame in client.frames if frame.get("payload", {}).get("runId") == run_id]
-    return [each.get("state") or each.get("data", {}).get("phase") or each["status"] for each in payloads]
+    return [each.get("state") or each.get("data", {}).get("phase") or each.get("status") for each in payloads]
 
 
 async def test_a_plain_turn_is_five_frames_without_a_null_or_a_gap(serve):
-    client = await (await serve(model=ScriptedModel(["Good ", "morning"]))).connect()
+    client = await (await serve(model=ScriptedModel(["Good ", "morning"]))).connect(caps=["lean-events"])
     end = await client.ask("hello", "Main")
     assert (end["sessionKey"], shown(end)) == (MAIN, "Good morning")
     assert story(client, end["runId"]) == ["started", "start", "delta", "end", "final"]
@@ -35,7 +35,7 @@ async def test_a_plain_turn_is_five_frames_without_a_null_or_a_gap(serve):
 
 async def test_pipelined_sends_keep_their_order_and_each_response_comes_first(serve):
     served = await serve({"messages": {"queue": {"mode": "followup", "cap": 50}}})
-    client = await served.connect()
+    client = await served.connect(caps=["lean-events"])
     requests = [
         await client.request("chat.send", sessionKey=MAIN, message=f"m{n}", idempotencyKey=f"r{n}") for n in range(30)
     ]
@@ -129,8 +129,8 @@ async def test_deltas_are_coalesced_and_a_held_one_follows_unprompted(serve):
     assert first["deltaText"] + rest["deltaText"] == shown(rest)
 
 
-def test_the_gap_between_deltas_grows_with_the_text_up_to_a_second():
-    assert [delta_gap_s(length) for length in (1, 20_000, 40_000, 10**7)] == [0.05, 0.2, 0.4, 1]
+def test_the_gap_between_deltas_grows_with_the_text():
+    assert [delta_gap_s(length) for length in (1, 20_000, 40_000, 10**7)] == [0.05, 0.2, 0.4, 100]
 
 
 async def test_tool_events_go_to_those_who_asked_for_them(serve):
@@ -145,7 +145,7 @@ async def test_tool_events_go_to_those_who_asked_for_them(serve):
     start, result = [event["data"] for event in cards.events("agent") if event["stream"] == "tool"]
     assert (start["args"], shown(result["result"]), result["isError"]) == ({"n": 21}, "42", False)
     await plain.end_of(run)
-    assert {event["stream"] for event in plain.events("agent")} == {"lifecycle"}
+    assert {event["stream"] for event in plain.events("agent")} == {"lifecycle", "assistant"}
     changed = await watcher.event("sessions.changed", lambda event: event.get("phase") == "end")
     assert (changed["sessionKey"], changed["hasActiveRun"]) == (MAIN, False)
     assert len(watcher.events("session.tool")) == 2

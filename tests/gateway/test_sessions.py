@@ -38,6 +38,8 @@ async def test_a_session_is_created_patched_reset_and_deleted(serve):
     await writer.call("sessions.patch", key=key, label="Plans", somethingNewer=1)
     with pytest.raises(Refused, match=r"missing scope: operator\.admin"):
         await writer.call("sessions.patch", key=key, label="Other", execSecurity="full")
+    with pytest.raises(Refused, match=r"missing scope: operator\.admin"):
+        await writer.call("sessions.create", key=key, model="scripted/model")
     with pytest.raises(Refused, match="choices"):
         await admin.call("sessions.patch", key=key, thinkingLevel="enormous")
     assert (await admin.call("sessions.patch", key=key, verboseLevel="on"))["entry"]["verboseLevel"] == "on"

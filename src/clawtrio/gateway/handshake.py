@@ -72,6 +72,7 @@ async def admit(gateway: Gateway, wire: Wire, peer: Peer, nonce: str, asked: Con
         scopes=held,
         device_id=device_id,
         wants_tool_events="tool-events" in asked.caps,
+        is_lean="lean-events" in asked.caps or client.id == protocol.OPENCLAW_TUI,
         presence=present(
             host=client.display_name or client.id,
             ip=peer.address,

@@ -39,6 +39,8 @@ class Operator:
     device_id: str | None
     presence: Json
     wants_tool_events: bool
+    is_lean: bool
+    """It reads replies from `chat` events, so it is spared their copies in `agent` and `session.message`."""
     after_acceptance: Callable[[], None] = lambda: None
     """Called right after the response that accepts a message."""
     has_posted: bool = False
@@ -130,6 +132,8 @@ class Gateway:
         self.operators: set[Operator] = set()
         self.subscribers: set[Operator] = set()
         """Those that have called `sessions.subscribe`."""
+        self.followed: dict[Operator, set[str]] = {}
+        """The keys for which each has called `sessions.messages.subscribe`."""
         self.on_accepted: dict[str, list[Callable[[], None]]] = {}
         """By run id, what is called before the run's first event goes out."""
         self.reports: list[Callable[[], Awaitable[Json]]] = []

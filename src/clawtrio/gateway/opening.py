@@ -25,6 +25,7 @@ from clawtrio.gateway.port import note_port
 from clawtrio.gateway.protocol import PAIRING, TICK_S
 from clawtrio.gateway.relay import Relay
 from clawtrio.gateway.secret import agree_on_secret, ensure_secret
+from clawtrio.gateway.subscriptions import Subscriptions
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.storage.local.threads import on_disk
 
@@ -87,8 +88,8 @@ async def _serving(
         access = Access(config.gateway, secret, loopback_only=loopback_only)
         nursery = await stack.enter_async_context(open_plain_nursery())
         gateway = Gateway(engine, access, devices, nursery, port=sockets[0].getsockname()[1])
-        relay, monitor = Relay(gateway), Monitor(gateway)
-        stack.enter_context(engine.listen(relay.forward))
+        subscriptions, monitor = Subscriptions(gateway), Monitor(gateway)
+        stack.enter_context(engine.listen(Relay(gateway, subscriptions).forward))
         stack.enter_context(engine.listen(monitor.count, own=True))
         gateway.add_methods(*chat.METHODS, *history.METHODS, *sessions.METHODS, *approvals.METHODS, *system.METHODS)
         gateway.add_events("device.pair.requested", "device.pair.resolved", scope=PAIRING)
@@ -99,7 +100,7 @@ async def _serving(
 
         serving = await stack.enter_async_context(open_plain_nursery())
         serving.start_soon(Listener(gateway, tls).serve, sockets)
-        serving.start_soon(relay.tell_subscribers)
+        serving.start_soon(subscriptions.tell_changes)
         serving.start_soon(_tick, gateway)
         yield gateway
 

@@ -14,6 +14,7 @@ from clawtrio.jsontext import decode_json
 VERSION: Final = 4
 MAX_FRAME_BYTES: Final = 25 * 2**20
 TICK_S: Final = 30
+OPENCLAW_TUI: Final = "openclaw-tui"
 
 READ: Final = "operator.read"
 WRITE: Final = "operator.write"

@@ -5,36 +5,25 @@ from __future__ import annotations
 import re
 import uuid
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Final
 
 import trio
-from msgspec import to_builtins
 
 from clawtrio import events
 from clawtrio.envelope import Outcome
-from clawtrio.errors import ClawtrioError
 from clawtrio.gateway.hub import Gateway, Operator
 from clawtrio.gateway.protocol import APPROVALS, Json, present
-from clawtrio.gateway.views import (
-    RowViewer,
-    approval_view,
-    assistant_message,
-    explanation,
-    is_fault,
-    stored_message_view,
-)
+from clawtrio.gateway.subscriptions import Subscriptions
+from clawtrio.gateway.views import approval_view, assistant_message, explanation, is_fault
 from clawtrio.messages import text_of
 
-MAX_UNTOLD_CHANGES: Final = 10_000
-MAX_LIVE_MESSAGE_CHARS: Final = 100_000
 _SIDE_QUESTION: Final = re.compile(r"\s*/(?:btw|side)[:\s]\s*(\S.*)", re.IGNORECASE | re.DOTALL)
 
 
 def delta_gap_s(length: int) -> float:
     """Each delta repeats the whole text, so the gap grows with it and the bytes a second stay level."""
-    return min(max(length / 100_000, 0.05), 1.0)
+    return max(length / 100_000, 0.05)
 
 
 @dataclass(slots=True)
@@ -42,7 +31,7 @@ class _Run:
     key: str
     id: str
     seq: int = 0
-    has_started: bool = False
+    started_at: int | None = None
     side_question: str | None = None
     text: str = ""
     """As far as it has been sent."""
@@ -52,12 +41,10 @@ class _Run:
 
 
 class Relay:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway, self._engine = gateway, gateway.engine
+    def __init__(self, gateway: Gateway, subscriptions: Subscriptions) -> None:
+        self._gateway, self._engine, self._subscriptions = gateway, gateway.engine, subscriptions
         self._runs: dict[str, _Run] = {}
-        self._note_change, self._changes = trio.open_memory_channel[tuple[str, Json]](MAX_UNTOLD_CHANGES)
-        gateway.add_events("chat", "agent", "chat.side_result")
-        gateway.add_events("sessions.changed", "session.message", "session.tool", "session.operation")
+        gateway.add_events("chat", "agent", "chat.side_result", "session.tool", "session.operation")
         gateway.add_events("exec.approval.requested", "exec.approval.resolved", scope=APPROVALS)
 
     def forward(self, event: events.Event) -> None:
@@ -76,15 +63,6 @@ class Relay:
             self._forward_activity(run, event)
             self._forward_news(run, event)
 
-    async def tell_subscribers(self) -> None:
-        """A row can only be read with an `await`, so changes go out from here, in their order."""
-        async for key, change in self._changes:
-            with suppress(ClawtrioError):
-                row = await self._engine.sessions.get(key)
-                fields = RowViewer(self._engine).row(row) if row else {}
-                payload = {**fields, "sessionKey": key, "ts": self._engine.clock(), **change}
-                self._gateway.broadcast("sessions.changed", payload, self._gateway.subscribers)
-
     def _forward_progress(self, run: _Run, event: events.Event) -> None:
         match event:
             case events.Accepted(message=inbound):
@@ -97,11 +75,12 @@ class Relay:
             case events.Steered():
                 self._agent(run, "lifecycle", phase="steered", into=event.into)
             case events.Started():
-                run.has_started = True
-                self._agent(run, "lifecycle", phase="start", startedAt=self._engine.clock(), waitedMs=event.waited_ms)
-                self._changed(run.key, phase="start", runId=run.id)
+                run.started_at = self._engine.clock()
+                self._agent(run, "lifecycle", phase="start", startedAt=run.started_at, waitedMs=event.waited_ms)
+                self._subscriptions.row_changed(run.key, phase="start", runId=run.id)
             case events.TextReset():
                 run.text = event.text
+                self._assistant(run, delta="", replace=True)
                 message = assistant_message(run.text, self._engine.clock())
                 self._chat(run, "delta", deltaText=run.text, replace=True, message=message)
             case events.ThinkingDelta():
@@ -128,12 +107,12 @@ class Relay:
     def _forward_news(self, run: _Run, event: events.Event) -> None:
         gateway = self._gateway
         match event:
-            case events.MessageAdded() if gateway.subscribers:
-                message = stored_message_view(event.entry_id, to_builtins(event.message), MAX_LIVE_MESSAGE_CHARS, False)
-                added = present(sessionKey=run.key, runId=run.id or None, messageId=event.entry_id, message=message)
-                gateway.broadcast("session.message", added, gateway.subscribers)
+            case events.MessageAdded():
+                self._subscriptions.message_added(event)
+            case events.ToolStarted() | events.ToolEnded() if run.started_at is not None:
+                self._subscriptions.history_grew(run.key, run.started_at, is_running=True)
             case events.SessionChanged():
-                self._changed(run.key, reason=event.reason)
+                self._subscriptions.row_changed(run.key, reason=event.reason)
             case events.Notice():
                 # The one event that OpenClaw's TUIs draw as a system line is a `final`, so it gets an id of its own.
                 message = assistant_message(event.text, self._engine.clock(), command=True)
@@ -159,19 +138,19 @@ class Relay:
         run.has_timer = False
         self._send_held(run)
 
-    def _send_held(self, run: _Run) -> None:
+    def _send_held(self, run: _Run, *, before_final: bool = False) -> None:
         if run.held:
             fresh = "".join(run.held)
             run.held.clear()
             run.text += fresh
             run.next_delta_s = trio.current_time() + delta_gap_s(len(run.text))
-            self._chat(run, "delta", deltaText=fresh, message=assistant_message(run.text, self._engine.clock()))
+            self._assistant(run, delta=fresh)
+            if not before_final:  # The `final` has all of it.
+                self._chat(run, "delta", deltaText=fresh, message=assistant_message(run.text, self._engine.clock()))
 
     def _end(self, run: _Run, outcome: Outcome) -> None:
         self._runs.pop(run.id, None)
-        if outcome.status == "answered":
-            run.held.clear()  # The `final` has all of it.
-        self._send_held(run)
+        self._send_held(run, before_final=outcome.status == "answered")
         if run.side_question:
             text, failed = outcome.text or explanation(outcome), outcome.status != "answered"
             result = {"kind": "btw", "question": run.side_question, "text": text, "isError": failed}
@@ -179,11 +158,12 @@ class Relay:
             self._chat(run, "final", outcome=outcome.status)
             return
         state, fields = ending(outcome)
-        if run.has_started:
+        if run.started_at is not None:
             how = {"error": fields["errorMessage"]} if state == "error" else {"aborted": state == "aborted"}
             phase = "error" if state == "error" else "end"
             self._agent(run, "lifecycle", phase=phase, endedAt=outcome.ended_at, stopReason=fields["stopReason"], **how)
-            self._changed(run.key, phase=phase, runId=run.id)
+            self._subscriptions.row_changed(run.key, phase=phase, runId=run.id)
+            self._subscriptions.history_grew(run.key, run.started_at, is_running=False)
         self._chat(run, state, **fields)
 
     def _chat(self, run: _Run, state: str, **fields: Any) -> None:
@@ -198,6 +178,10 @@ class Relay:
         self._gateway.broadcast("agent", payload, to)
         return payload
 
+    def _assistant(self, run: _Run, **data: Any) -> None:
+        readers = (each for each in self._gateway.operators if not each.is_lean)
+        self._agent(run, "assistant", readers, text=run.text, **data)
+
     def _tool(self, run: _Run, **data: Any) -> None:
         gateway = self._gateway
         payload = self._agent(run, "tool", (each for each in gateway.operators if each.wants_tool_events), **data)
@@ -208,11 +192,6 @@ class Relay:
             self._agent(run, "compaction", **data)
         payload = {"operation": "compact", "sessionKey": run.key, "ts": self._engine.clock(), **data}
         self._gateway.broadcast("session.operation", payload, self._gateway.subscribers)
-
-    def _changed(self, key: str, **change: str) -> None:
-        if self._gateway.subscribers:
-            with suppress(trio.WouldBlock):
-                self._note_change.send_nowait((key, change))
 
 
 def ending(outcome: Outcome) -> tuple[str, Json]:

@@ -15,12 +15,14 @@ from clawtrio.gateway.protocol import Json, present
 from clawtrio.keys import agent_of, chat_type
 from clawtrio.storage.rows import SessionRow
 
+MAX_SHOWN_CHARS: Final = 100_000
 _THINKING_LEVELS: Final = [{"id": level, "label": level} for level in LEVELS["thinkingLevel"]]
 # A row that OpenClaw wrote also holds reports of tens of kilobytes, which no list should carry.
 _SHOWN_FIELDS: Final = frozenset(LEVELS) | {
     *("sessionId", "updatedAt", "sessionStartedAt", "status", "startedAt", "endedAt", "runtimeMs", "abortedLastRun"),
     *("label", "displayName", "category", "subject", "groupChannel", "space", "chatType", "channel"),
-    *("lastChannel", "lastTo", "pinnedAt", "archivedAt", "markedUnreadAt", "parentSessionKey", "spawnedBy"),
+    *("lastChannel", "lastTo", "lastAccountId", "lastThreadId"),
+    *("pinnedAt", "archivedAt", "markedUnreadAt", "parentSessionKey", "spawnedBy"),
     *("inputTokens", "outputTokens", "totalTokens", "totalTokensFresh", "estimatedCostUsd", "compactionCount"),
     *("fastMode", "queueMode", "modelOverride", "providerOverride"),
 }

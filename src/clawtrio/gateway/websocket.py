@@ -20,6 +20,7 @@ from clawtrio.gateway.handshake import Connect, admit
 from clawtrio.gateway.hub import Call, Gateway, Operator
 from clawtrio.gateway.protocol import (
     MAX_FRAME_BYTES,
+    OPENCLAW_TUI,
     Refusal,
     RequestFrame,
     error_frame,
@@ -89,7 +90,7 @@ async def _greet(gateway: Gateway, wire: Wire, socket: WebSocketConnection, peer
         reason = error.details["code"] if isinstance(error, Refusal) and error.details else None
         wire.close(1002 if reason == "PROTOCOL_MISMATCH" else 1008, str(error))
         return None
-    if asked.client.id == "openclaw-tui":
+    if asked.client.id == OPENCLAW_TUI:
         operator.after_acceptance = partial(_hold_for_a_round_trip, gateway, wire, socket)
     wire.trust()
     wire.send_text(response_frame(request_id, hello))
@@ -128,6 +129,7 @@ async def _take_requests(gateway: Gateway, operator: Operator, socket: WebSocket
     finally:
         gateway.operators.discard(operator)
         gateway.subscribers.discard(operator)
+        gateway.followed.pop(operator, None)
         operator.wire.close()
         for wait in operator.waits:
             wait.cancel()

@@ -12,7 +12,7 @@ from clawtrio.engine.turns import PREVIEW_CHARS
 from clawtrio.gateway.hub import Call, Method
 from clawtrio.gateway.methods.keys import full_key
 from clawtrio.gateway.protocol import APPROVALS, READ, Count, Json, Limit, Params, present
-from clawtrio.gateway.views import RowViewer, approval_view, stored_message_view
+from clawtrio.gateway.views import MAX_SHOWN_CHARS, RowViewer, approval_view, stored_message_view
 
 MAX_HISTORY_BYTES: Final = 6 * 2**20
 MAX_LISTED_TURNS: Final = 1000
@@ -24,8 +24,15 @@ class History(Params, frozen=True):
     limit: Limit = 200
     offset: Count = 0
     before: str | None = None
-    max_chars: Limit = 100_000
+    max_chars: Limit = MAX_SHOWN_CHARS
     include_images: bool = False
+
+
+class Latest(Params, frozen=True):
+    key: str = ""
+    session_key: str = ""
+    agent_id: str | None = None
+    limit: Limit = 200
 
 
 class OfRun(Params, frozen=True):
@@ -59,6 +66,12 @@ async def history(call: Call, params: History) -> Json:
         pendingTurns=pending,
         approvals=[approval_view(each, engine) for each in asked if each.session_key == key],
     )
+
+
+async def latest(call: Call, params: Latest) -> Json:
+    key = full_key(call.engine, params.key or params.session_key, params.agent_id)
+    messages, _ = await _page(call, key, History(key, limit=params.limit))
+    return {"messages": messages}
 
 
 async def _page(call: Call, key: str, params: History) -> tuple[Raw, str | None]:
@@ -104,6 +117,7 @@ async def list_turns(call: Call, params: ListTurns) -> Json:
 
 METHODS: Final = (
     Method("chat.history", READ, History, history),
+    Method("sessions.get", READ, Latest, latest),
     Method("turns.get", READ, OfRun, get_turn),
     Method("turns.list", READ, ListTurns, list_turns),
 )

@@ -22,6 +22,7 @@ from clawtrio.keys import agent_of
 from clawtrio.storage.rows import SessionRow
 
 MAX_LISTED_SESSIONS: Final = 1000
+MAX_FOLLOWED_SESSIONS: Final = 1000
 MAX_PREVIEWS: Final = 100
 MAX_TREE_ENTRIES: Final = 5000
 MAX_DATA_DEPTH: Final = 64
@@ -103,6 +104,22 @@ async def subscribe(call: Call, params: Params) -> Json:
 async def unsubscribe(call: Call, params: Params) -> Json:
     call.gateway.subscribers.discard(call.operator)
     return {"subscribed": False}
+
+
+async def follow(call: Call, params: Keyed) -> Json:
+    key = params.full(call.engine)
+    if call.operator in call.gateway.operators:
+        keys = call.gateway.followed.setdefault(call.operator, set())
+        if key not in keys and len(keys) >= MAX_FOLLOWED_SESSIONS:
+            raise InvalidRequest(f"A connection may follow {MAX_FOLLOWED_SESSIONS:,} sessions. Use sessions.subscribe.")
+        keys.add(key)
+    return {"subscribed": True, "key": key}
+
+
+async def unfollow(call: Call, params: Keyed) -> Json:
+    key = params.full(call.engine)
+    call.gateway.followed.get(call.operator, set()).discard(key)
+    return {"subscribed": False, "key": key}
 
 
 async def list_sessions(call: Call, params: ListSessions) -> Json:
@@ -194,6 +211,8 @@ def _changed(engine: Engine, row: SessionRow) -> Json:
 async def create(call: Call, params: Create) -> Json | None:
     engine = call.engine
     key = full_key(engine, params.key or f"dashboard:{uuid.uuid4()}", params.agent_id)
+    if (params.model or params.parent_session_key) and await engine.sessions.get(key):
+        call.operator.require(ADMIN)  # As `sessions.patch` would.
     row = await engine.sessions.patch(key, present(label=params.label, model=params.model))
     if params.parent_session_key:
         row = await engine.sessions.annotate(key, {"parentSessionKey": engine.sessions.key(params.parent_session_key)})
@@ -282,6 +301,8 @@ def _is_too_deep(values: list[Any]) -> bool:
 METHODS: Final = (
     Method("sessions.subscribe", READ, Params, subscribe),
     Method("sessions.unsubscribe", READ, Params, unsubscribe),
+    Method("sessions.messages.subscribe", READ, Keyed, follow),
+    Method("sessions.messages.unsubscribe", READ, Keyed, unfollow),
     Method("sessions.list", READ, ListSessions, list_sessions),
     Method("sessions.preview", READ, Preview, preview),
     Method("sessions.describe", READ, Keyed, describe),
