@@ -50,7 +50,7 @@ def test_a_file_reads_the_same_however_it_was_typed(load, text):
 
 def test_plain_json_does_not_import_the_json5_parser(tmp_path):
     (tmp_path / "openclaw.json").write_text("{}")
-    code = "import sys, clawtrio.config.load as m; m.load_config(sys.argv[1]); sys.exit('json5' in sys.modules)"
+    code = "import sys, clawtrio.config.load as m; m.load_config(sys.argv[1]); sys.exit('pyjson5' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
 
 
@@ -239,3 +239,13 @@ def test_what_only_says_where_a_secret_is_is_no_secret(load):
 def test_a_remote_gateway_is_listed_as_not_served_and_its_token_stays_secret(load):
     config = load({"gateway": {"mode": "remote", "remote": {"token": "remote-0123456789"}}})
     assert (config.unserved, config.secret_values) == (("gateway.remote",), ("remote-0123456789",))
+
+
+def test_the_current_folder_cannot_keep_a_config_from_loading(tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    (here / ".env").write_bytes(b"NAME=caf\xe9")
+    monkeypatch.chdir(here)
+    assert load_config(tmp_path).state_dir == tmp_path
+    (here / ".env").unlink()
+    here.rmdir()
+    assert load_config(tmp_path).state_dir == tmp_path

@@ -115,14 +115,16 @@ def _parse(path: Path, text: str) -> Any:
     try:
         return decode_json(text)
     except msgspec.DecodeError:
-        import json5
+        import pyjson5
 
     try:
-        return json5.loads(text)
-    except RecursionError:
+        return pyjson5.decode(text, maxdepth=2 * MAX_NESTING)
+    except pyjson5.Json5NestingTooDeep:
         raise ConfigError(f"{path}: is nested too deeply.") from None
-    except ValueError as error:
+    except pyjson5.Json5DecoderException as error:
         # The parser's own message quotes the text, which may be part of a secret.
-        found = re.match(r"<string>:(\d+) .* at column (\d+)", str(error), re.DOTALL)
-        place = f" line {found[1]}, column {found[2]}:" if found else ""
-        raise ConfigError(f"{path}:{place} this is not valid JSON5.") from None
+        found = re.search(r"near (\d+)", str(error.args[0]))
+        lines = text[: int(found[1]) if found else None].split("\n")
+        is_open = isinstance(error, pyjson5.Json5EOF)
+        problem = "what begins here is not closed, or is malformed" if is_open else "this is not valid JSON5"
+        raise ConfigError(f"{path}: line {len(lines)}, column {len(lines[-1])}: {problem}.") from None

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, tzinfo
 from pathlib import Path
-from typing import Any, Final
+from typing import Any
 
 from msgspec import structs
 
 from clawtrio import keys
+from clawtrio.config import newer
 from clawtrio.config.agents import AgentEntry, Compaction
 from clawtrio.config.files import Reader, read_env
 from clawtrio.config.models import ModelChoice
@@ -18,12 +20,11 @@ from clawtrio.config.policy import tool_policy
 from clawtrio.config.resolved import Agent, Config
 from clawtrio.config.schema import BadValue, Builder
 from clawtrio.config.secrets import Secrets
+from clawtrio.config.section import Section
 from clawtrio.config.settings import OwnSettings, Settings
-from clawtrio.config.tree import OVERRIDES, Key, Table, dotted, locate, merge
+from clawtrio.config.tree import OVERRIDES, Key, Table, dotted, locate, merge, table_at
+from clawtrio.config.unserved import close_direct_chats, proxy_warnings, unserved_keys
 from clawtrio.errors import ConfigError
-
-# The loader acts on these itself, or they are OpenClaw's notes to itself.
-_NOT_SETTINGS: Final = ("$schema", "env", "secrets", "meta", "wizard", "clawtrio", "compaction")
 
 
 def load_config(
@@ -43,12 +44,17 @@ def load_config(
         raise ConfigError(f"{locate(loader.root, bad.key)} {bad}.") from None
 
 
+class _Proxy(Section, frozen=True):
+    enabled: bool | None = None
+    proxy_url: str | None = None
+
+
 class _Loader:
     def __init__(self, state_dir: Path | None, overrides: Mapping[str, Any], environ: Mapping[str, str] | None) -> None:
         self._environ = dict(os.environ if environ is None else environ)
         # The current folder may be a stranger's checkout, or a workspace that the model writes in. So its variables
         # give API keys and what the config asks for by name, and never steer the gateway or a command.
-        self._local = read_env(Path(".env")) if environ is None else {}
+        self._local = _local_variables() if environ is None else {}
         self._home = Path(self._environ.get("OPENCLAW_HOME") or self._environ.get("HOME") or Path.home())
         self._state_dir, self._path = self._find(state_dir)
         self._environ = read_env(self._state_dir / ".env") | self._environ
@@ -70,8 +76,9 @@ class _Loader:
             self._local | self._environ, lambda key, text: self._warnings.append(f"{locate(self.root, key)} {text}.")
         )
         secrets.substitute(self.root)
-        _list_agent_entries(_table(self.root, "agents"))
-        providers = _table(self.root, "secrets").get("providers")
+        newer.rename(self.root)
+        self._warnings += close_direct_chats(self.root)
+        providers = table_at(self.root, "secrets").get("providers")
         builder = Builder(lambda key, value: secrets.reveal(key, value, providers, self._expand))
 
         own = builder.build(OwnSettings, self.root["clawtrio"], ("clawtrio",))
@@ -80,7 +87,9 @@ class _Loader:
         own = self._with_database_url(own, secrets)
         builder.build(Compaction, self.root.get("compaction") or Table(), ("compaction",))
         settings = self._without_proxy_auth(builder.build(Settings, self.root))
-        unserved = {key: value for key, value in builder.unknown.items() if dotted(key) not in _NOT_SETTINGS}
+        unserved = unserved_keys(self.root, settings, builder.unknown)
+        self._warnings += proxy_warnings(unserved)
+        self._route_through(builder.build(_Proxy, self.root.get("proxy") or Table(), ("proxy",)))
         entries = self._entries(settings, builder)
         agents = {entry.id: self._agent(settings, entry, at, unserved) for at, entry in enumerate(entries)}
         private = [*self._files, *secrets.files, *map(self._expand, filter(None, [settings.gateway.tls.key_path]))]
@@ -103,7 +112,7 @@ class _Loader:
     def _with_database_url(self, own: OwnSettings, secrets: Secrets) -> OwnSettings:
         """The variable counts unless the config names a database."""
         key = ("clawtrio", "database", "url")
-        if own.database.url is None and _table(self.root, *key[:2]).get("url"):
+        if own.database.url is None and table_at(self.root, *key[:2]).get("url"):
             raise BadValue(key, "has no value")  # Going on with local files would look as if all had been forgotten.
         if ambient := self._environ.get("CLAWTRIO_DATABASE_URL", "").strip():
             secrets.note_url(ambient)
@@ -111,6 +120,15 @@ class _Loader:
             return own
         secrets.note_url(url)
         return structs.replace(own, database=structs.replace(own.database, url=url))
+
+    def _route_through(self, proxy: _Proxy) -> None:
+        """This proxy is there to filter, so it outranks the usual variables and their exceptions."""
+        if proxy.enabled is False or not (proxy.enabled or proxy.proxy_url):
+            return
+        if not (url := proxy.proxy_url or self._environ.get("OPENCLAW_PROXY_URL")):
+            raise BadValue(("proxy",), "needs a proxyUrl")
+        self._environ = {name: value for name, value in self._environ.items() if name.lower() != "no_proxy"}
+        self._environ |= dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), url)
 
     def _without_proxy_auth(self, settings: Settings) -> Settings:
         if settings.gateway.auth.mode != "trusted-proxy":
@@ -122,11 +140,11 @@ class _Loader:
     def _find(self, given: Path | None) -> tuple[Path, Path]:
         named = self._environ.get("OPENCLAW_STATE_DIR", "").strip()
         usual, old = self._home / ".openclaw", self._home / ".clawdbot"
-        ambient = self._expand(named, Path.cwd()) if named else old if old.exists() and not usual.exists() else usual
-        state_dir = self._expand(str(given), Path.cwd()) if given else ambient
+        ambient = self._expand(named, Path()) if named else old if old.exists() and not usual.exists() else usual
+        state_dir = self._expand(str(given), Path()) if given else ambient
         # The variable belongs to the user's own gateway, not to another directory that a program opens.
         if (path := self._environ.get("OPENCLAW_CONFIG_PATH", "").strip()) and state_dir == ambient:
-            return state_dir, self._expand(path, Path.cwd())
+            return state_dir, self._expand(path, Path())
         return state_dir, state_dir / "openclaw.json"
 
     def _expand(self, path: str, base: Path | None = None) -> Path:
@@ -134,11 +152,11 @@ class _Loader:
         path = path.strip()
         if path == "~" or path.startswith("~/"):
             return self._home / path[2:]
-        return Path(os.path.normpath((base or self._path.parent) / path))
+        return Path(os.path.normpath(((base or self._path.parent) / path).absolute()))
 
     def _variables(self) -> dict[str, str]:
-        env = _table(self.root, "env")
-        given = {name: str(value) for name, value in (env | _table(env, "vars")).items() if type(value) in (str, int)}
+        env = table_at(self.root, "env")
+        given = {name: str(value) for name, value in (env | table_at(env, "vars")).items() if type(value) in (str, int)}
         fill = Secrets(self._local | self._environ, lambda *_: None)
         filled = {name: fill.substitute(value, (name,)) for name, value in given.items()}
         return {name: value for name, value in filled.items() if value != "${" + name + "}"}
@@ -146,11 +164,11 @@ class _Loader:
     def _entries(self, settings: Settings, builder: Builder) -> list[AgentEntry]:
         """Each agent's settings: its own, over `agents.defaults`, over the top-level `compaction` and `tools.exec`."""
         base, tools = Table(), Table()
-        tools.put("exec", _table(self.root, "tools", "exec"), "")
+        tools.put("exec", table_at(self.root, "tools", "exec"), "")
         base.put("tools", tools, "")
         base.put("compaction", self.root.get("compaction"), "")
-        defaults = merge(base, _table(self.root, "agents", "defaults"))
-        listed = _table(self.root, "agents").get("list") or [Table()]
+        defaults = merge(base, table_at(self.root, "agents", "defaults"))
+        listed = table_at(self.root, "agents").get("list") or [Table()]
         written = settings.agents.list or (AgentEntry(id=keys.DEFAULT_AGENT),)
         default_at = next((at for at, entry in enumerate(written) if entry.default), 0)
         entries: list[AgentEntry] = []
@@ -163,7 +181,8 @@ class _Loader:
             merged["model"] = item.get("model") or defaults.get("model")
             if at != default_at and not item.get("workspace") and (shared := settings.agents.defaults.workspace):
                 merged["workspace"] = f"{shared}/{merged['id']}"
-            entries.append(builder.build(AgentEntry, merged, key))
+            policy = builder.build(newer.ModelPolicy, merged.get("modelPolicy") or Table(), (*key, "modelPolicy"))
+            entries.append(newer.with_model_policy(builder.build(AgentEntry, merged, key), policy))
         return entries
 
     def _agent(self, settings: Settings, entry: AgentEntry, at: int, unserved: dict[Key, Any]) -> Agent:
@@ -208,25 +227,12 @@ class _Loader:
         )
 
 
-def _list_agent_entries(agents: Table) -> None:
-    """OpenClaw 2026.9 keeps agents by id in `entries`. Passed over, their restrictions would not hold."""
-    entries = _table(agents, "entries")
-    if not entries:
-        return
-    if agents.get("list"):
-        raise BadValue(("agents", "entries"), "cannot stand beside agents.list")
-    listed = []
-    for name in sorted(entries, key=lambda name: name != keys.DEFAULT_AGENT):
-        listed.append(entry := _table(entries, name))
-        entry.put("id", name, entries.sources[name])
-    agents.put("list", listed, agents.sources["entries"])
-    del agents["entries"]
-
-
-def _table(node: Any, *names: str) -> Table:
-    for name in names:
-        node = node.get(name) if isinstance(node, Table) else None
-    return node if isinstance(node, Table) else Table()
+def _local_variables() -> dict[str, str]:
+    """The file is most likely another program's, so nothing that is wrong with it keeps this one from running."""
+    with suppress(ConfigError, OSError):
+        if (path := Path(".env")).is_file():
+            return read_env(path)
+    return {}
 
 
 def _timezone(name: str | None, key: Key) -> tzinfo | None:

@@ -114,6 +114,11 @@ class Builder:
         values = {}
         for name, item in given.items():
             if (field := fields.get(_plain(name))) is None:
+                # Merely listed, a misspelt restriction would not hold. No key of OpenClaw's is so near to a field.
+                if meant := next((each for plain, each in fields.items() if _is_slip(_plain(name), plain)), None):
+                    raise BadValue(
+                        (*key, name), f"is not a setting, and looks like a misspelling of {meant.encode_name}"
+                    )
                 self.unknown[*key, name] = item
             elif item is not None:
                 values[field.name] = self._any(field.type, item, (*key, name))
@@ -139,6 +144,15 @@ def _tidy(table: Table, spellings: dict[str, str], key: Key) -> None:
 
 def _plain(name: str) -> str:
     return name.replace("_", "").lower()
+
+
+def _is_slip(written: str, known: str) -> bool:
+    """Whether one letter is wrong, missing or extra, or two have changed places. Short names differ so anyway."""
+    one, other = written, known
+    while one and one[0] == other[:1]:
+        one, other = one[1:], other[1:]
+    is_swapped = one[:2] == other[1::-1] and one[2:] == other[2:]
+    return len(known) > 3 and (one[1:] in (other, other[1:]) or one == other[1:] or is_swapped)
 
 
 def _json_type(kind: Any) -> type:

@@ -33,6 +33,13 @@ def merge(base: Any, top: Any, *, join_lists: bool = False) -> Any:
     return merged
 
 
+def table_at(node: Any, *names: str) -> Table:
+    """An empty one if there is none."""
+    for name in names:
+        node = node.get(name) if isinstance(node, Table) else None
+    return node if isinstance(node, Table) else Table()
+
+
 def locate(root: Table, key: Key) -> str:
     """The file that set a key, and the key: the start of a message about it."""
     node: Any = root
