@@ -1,15 +1,16 @@
 """The settings of sessions, their queues and their watchdog."""
 
 from datetime import timedelta
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from msgspec import Meta
 
 from clawtrio.config.channels import DmScope, GroupChat
 from clawtrio.config.schema import Days
 from clawtrio.config.section import Count, Names, Positive, Section
+from clawtrio.envelope import DropPolicy, QueueMode
 
-QueueMode = Literal["steer", "followup", "collect", "interrupt"]
+DEFAULT_CAP: Final = 20
 
 
 class Reset(Section, frozen=True):
@@ -60,8 +61,9 @@ class SessionSettings(Section, frozen=True):
 class QueueSettings(Section, frozen=True):
     mode: QueueMode = "steer"
     debounce_ms: Count = 500
-    cap: int = 20
-    drop: Literal["old", "new", "summarize"] = "summarize"
+    cap: int = DEFAULT_CAP
+    """A value below 1 is ignored."""
+    drop: DropPolicy = "summarize"
     by_channel: dict[str, QueueMode] = {}
     debounce_ms_by_channel: dict[str, Count] = {}
 

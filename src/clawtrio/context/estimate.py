@@ -26,6 +26,8 @@ MESSAGE_TOKENS: Final = 4
 """What a chat template spends on the role and the delimiters."""
 MAX_RESULT_TOKENS: Final = 32_000
 _NOTE_TOKENS: Final = 16
+_SAMPLES: Final = 256
+_SAMPLE_CHARS: Final = 256
 
 Content = tuple[Text | Image, ...]
 
@@ -34,6 +36,10 @@ def estimate_text(text: str) -> int:
     """A quarter of a token for an ASCII character, a half for Cyrillic or Arabic, one for CJK, and more for emoji."""
     if text.isascii():
         return (len(text) + 3) // 4
+    if len(text) > 2 * _SAMPLES * _SAMPLE_CHARS:  # Encoding all of it would hold the event loop.
+        starts = (at * (len(text) - _SAMPLE_CHARS) // (_SAMPLES - 1) for at in range(_SAMPLES))
+        sample = "".join(text[start : start + _SAMPLE_CHARS] for start in starts)
+        return estimate_text(sample) * len(text) // len(sample)
     extra_bytes = len(text.encode(errors="surrogatepass")) - len(text)
     return (len(text.encode("ascii", "ignore")) + 2 * extra_bytes + 3) // 4
 

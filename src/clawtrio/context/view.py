@@ -42,7 +42,7 @@ def model_messages(branch: Branch, agent: Agent, window: int, now_ms: int) -> li
         if type(message) is ToolResult:
             batch[len(messages)] = message
             messages.append(message)
-        elif type(message) is UserMessage:
+        elif isinstance(message, UserMessage):
             messages.append(_dated(message, agent.timezone))
         elif type(message) is AssistantMessage:
             if is_transcript_only(message):
@@ -91,7 +91,7 @@ def _dated(message: UserMessage, zone: tzinfo | None) -> UserMessage:
     """The model learns the time from the messages, which never change, and not from the system prompt."""
     content, label = message.content, date_label(message.timestamp, zone)
     if not label:
-        return message
+        return UserMessage(content, message.timestamp)
     if isinstance(content, str):
         return UserMessage(label + content, message.timestamp)
     if content and isinstance(content[0], Text):

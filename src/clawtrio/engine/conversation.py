@@ -33,7 +33,8 @@ from clawtrio.messages import (
     text_of,
 )
 from clawtrio.providers.api import Delta
-from clawtrio.queue.inbox import Batch, Inbox
+from clawtrio.queue.batch import Batch
+from clawtrio.queue.inbox import Inbox
 from clawtrio.queue.lanes import Slot
 from clawtrio.runtimes.api import Job, Prompt
 from clawtrio.storage.api import Claim
@@ -154,9 +155,9 @@ class LiveConversation:
 
     async def await_steering(self) -> list[UserMessage]:
         while True:
-            self._offered = self._inbox.peek_steering(self._lead)
-            due_s = self._inbox.quiet_at_s if self._offered else math.inf
+            due_s = self._inbox.quiet_at_s if self._inbox.can_steer(self._lead) else math.inf
             if trio.current_time() >= due_s:
+                self._offered = self._inbox.peek_steering(self._lead)
                 return [_user_message(batch) for batch in self._offered]
             self.steered = trio.Event()
             with trio.move_on_at(due_s):
@@ -164,7 +165,7 @@ class LiveConversation:
 
     def accept_steering(self) -> None:
         for batch in self._offered:
-            if still_waiting := self._inbox.remove(batch.messages.__contains__):
+            if still_waiting := self._inbox.remove(batch.messages):
                 self.take_in(Batch(still_waiting, batch.overflow))
 
     def refuse_steering(self) -> None:
@@ -255,6 +256,12 @@ class LiveConversation:
         return entry_id
 
 
+class _BackgroundMessage(UserMessage, tag="user", frozen=True):
+    """It has the user's role, and says in OpenClaw's words that no person wrote it."""
+
+    provenance: dict[str, str] | None = None
+
+
 def _user_message(batch: Batch) -> UserMessage:
     images = [
         Image(base64.b64encode(image.data).decode(), image.mime_type)
@@ -262,4 +269,9 @@ def _user_message(batch: Batch) -> UserMessage:
         for image in message.images
     ]
     first = batch.messages[0]
-    return UserMessage((Text(batch.text), *images) if images else batch.text, first.accepted_at, f"{first.run_id}:user")
+    content: str | tuple[Text | Image, ...] = (Text(batch.text), *images) if images else batch.text
+    fields = content, first.accepted_at, f"{first.run_id}:user"
+    if not first.options.background:
+        return UserMessage(*fields)
+    is_from_a_session = first.options.lane in ("subagent", "nested") or first.run_id.startswith("announce:")
+    return _BackgroundMessage(*fields, {"kind": "inter_session" if is_from_a_session else "internal_system"})

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Final
 
+import msgspec
 import trio
 from msgspec import structs
 
@@ -55,7 +56,7 @@ class Intake:
         self._core, self._busy, self._sessions = core, busy, sessions
 
     def post(self, message: Inbound, commands: bool) -> Turn:
-        core = self._core
+        core, message = self._core, _well_typed(message)
         self._check(message)
         if twin := core.ledger.open.get(message.run_id):
             check_same_session(message, twin.session_key)
@@ -171,6 +172,14 @@ class Intake:
             ending = partial(core.ledger.end, [message], "answered", text=result)
         with trio.CancelScope(shield=True):
             await ending()
+
+
+def _well_typed(message: Inbound) -> Inbound:
+    """The journal would take a wrong value, such as a number for an id, and be unable to read it after a restart."""
+    try:
+        return msgspec.convert(msgspec.to_builtins(message, builtin_types=(bytes, bytearray, memoryview)), Inbound)
+    except (TypeError, msgspec.ValidationError) as error:
+        raise InvalidRequest(f"The message cannot be stored: {error}") from None
 
 
 def check_same_session(message: Inbound, known_key: str) -> None:

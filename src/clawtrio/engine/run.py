@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Final, Literal
 
@@ -22,7 +22,8 @@ from clawtrio.envelope import Inbound, Outcome, Outgoing
 from clawtrio.errors import ClawtrioError, InvalidRequest, LimitReached, StorageError
 from clawtrio.events import Queued, SessionChanged, Started
 from clawtrio.messages import AssistantMessage
-from clawtrio.queue.inbox import Batch, Inbox
+from clawtrio.queue.batch import Batch
+from clawtrio.queue.inbox import Inbox
 from clawtrio.storage.api import Claim
 
 log = logging.getLogger("clawtrio.engine")
@@ -181,20 +182,17 @@ class Run:
     async def _resume(self, claim: Claim) -> Ending:
         """Carry on with a message from before a restart, from wherever the transcript shows that it got to."""
         earlier = [item for item in claim.branch.items if self.lead.run_id in item.run_ids]
-        ending = _stored_ending(earlier[-1].message) if earlier else None
-
-        def was_in_the_run(message: Inbound) -> bool:
-            return bool(earlier) and message.run_id in earlier[-1].run_ids
-
+        ending, taken_ids = (_stored_ending(earlier[-1].message), earlier[-1].run_ids) if earlier else (None, ())
         if not earlier:
             await self._roll_over(claim)
-        has_ended = ending and all(map(was_in_the_run, self._batch.messages))
-        refusal = None if has_ended else await self._permit_resume(was_in_the_run)
+        has_ended = ending and all(message.run_id in taken_ids for message in self._batch.messages)
+        refusal = None if has_ended else await self._permit_resume(taken_ids)
         if refusal and not earlier:
             raise refusal
         conversation = await self._begin(claim)
         if earlier:
-            conversation.taken += (*filter(was_in_the_run, self._batch.messages), *self._inbox.remove(was_in_the_run))
+            conversation.taken += (message for message in self._batch.messages if message.run_id in taken_ids)
+            conversation.taken += self._inbox.remove(self._inbox.find(taken_ids))
             for item in earlier:
                 conversation.replay(item.message)
             conversation.fail_open_calls(_INTERRUPTED_CALL)
@@ -204,15 +202,15 @@ class Run:
             raise refusal
         return ending or await self._converse(conversation)
 
-    async def _permit_resume(self, was_in_the_run: Callable[[Inbound], bool]) -> ClawtrioError | None:
+    async def _permit_resume(self, taken_ids: Sequence[str]) -> ClawtrioError | None:
         lead = self.lead
         if lead.resumes >= MAX_RESUMES:
             return LimitReached(f"The gateway went down during this turn {MAX_RESUMES + 1} times, so it was given up.")
         await self._core.storage.amend(structs.replace(lead, resumes=lead.resumes + 1))
-        barred = self._inbox.remove(lambda message: not was_in_the_run(message) and self._has_lost_rights(message))
+        behind = (message for message in self._inbox.newly_restored() if message.run_id not in taken_ids)
+        barred = self._inbox.remove(filter(self._has_lost_rights, behind))
         await self._core.ledger.end(barred, "failed", reason=_RIGHTS_LOST)  # They could steer this run.
-        joined = filter(was_in_the_run, self._inbox)
-        if any(map(self._has_lost_rights, (*self._batch.messages, *joined))):
+        if any(map(self._has_lost_rights, (*self._batch.messages, *self._inbox.find(taken_ids)))):
             return InvalidRequest(_RIGHTS_LOST)
         return None
 

@@ -20,7 +20,8 @@ from clawtrio.engine.run import Run, StopReason
 from clawtrio.envelope import OWNER, Inbound, Sender
 from clawtrio.errors import Unavailable
 from clawtrio.events import Queued, SessionChanged, SessionStopped, Steered
-from clawtrio.queue.inbox import Batch, Inbox
+from clawtrio.queue.batch import Batch
+from clawtrio.queue.inbox import Inbox
 from clawtrio.queue.line import Line
 from clawtrio.queue.settings import QueueRules
 from clawtrio.storage.api import Claim
@@ -107,7 +108,8 @@ class Session:
             return run_id in (None, message.run_id) and by.may_abort(message.sender)
 
         # No `await` comes before the run is stopped, so that its end cannot start a message that is being aborted.
-        waiting, stopped, run = list(self.inbox.remove(chosen)), [], self.run
+        candidates = self.inbox if run_id is None else self.inbox.find([run_id])
+        waiting, stopped, run = list(self.inbox.remove(filter(chosen, candidates))), [], self.run
         if run:
             waiting[:0] = [message for message in filter(chosen, run.messages) if run.withdraw(message)]
             if any(map(chosen, run.messages)) and by.may_abort(run.lead.sender) and run.stop(reason):

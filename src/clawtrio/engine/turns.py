@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Final, Literal
 
 import trio
@@ -11,6 +12,7 @@ from msgspec import structs
 from clawtrio.engine.core import Core
 from clawtrio.engine.session import BusySessions, Session
 from clawtrio.engine.turn import Turn
+from clawtrio.engine.watchdog import finding_about
 from clawtrio.envelope import Inbound, Outcome, Record
 
 PREVIEW_CHARS: Final = 200
@@ -34,6 +36,8 @@ class TurnState(Record, frozen=True, kw_only=True):
     """Of a running turn: `model`, `tool`, `waiting` or `stopping`."""
     quiet_ms: int | None = None
     """How long a running turn has made no progress."""
+    stalled: bool = False
+    """Whether that is longer than the watchdog allows."""
     reply: str | None = None
     """What a running turn has said so far."""
     outcome: Outcome | None = None
@@ -59,7 +63,9 @@ class Turns:
     async def get(self, run_id: str) -> TurnState | None:
         """None for a run id that was never accepted, or whose outcome has expired."""
         if turn := self.handle(run_id):
-            states = (state for state in self.pending(turn.session_key) if state.run_id == run_id)
+            busy = self._busy.by_key.get(turn.session_key)
+            here = _states(self._core, busy, only=run_id) if busy else ()
+            states = (state for state in chain(here, self.pending(turn.session_key)) if state.run_id == run_id)
             return next(states, state_of(turn.message, "running" if turn.message.command else "queued"))
         known = self._core.ledger.unwritten.get(run_id) or await self._core.storage.turn(run_id)
         return _ended(known) if isinstance(known, Outcome) else None
@@ -68,9 +74,9 @@ class Turns:
         """The turns that run or wait, each session's in order. Use up the iterator before the next `await`."""
         if session_key is None:
             for session in self._busy.by_key.values():
-                yield from _states(session)
+                yield from _states(self._core, session)
         elif busy := self._busy.by_key.get(self._core.key(session_key)):
-            yield from _states(busy)
+            yield from _states(self._core, busy)
 
     async def ended(self, session_key: str | None = None, limit: int = 50) -> list[TurnState]:
         """The latest first."""
@@ -83,19 +89,27 @@ class Turns:
         return bool(session and session.run and session.run.is_active)
 
 
-def _states(session: Session) -> Iterator[TurnState]:
-    run, waiting = session.run, list(session.inbox)
+def _states(core: Core, session: Session, only: str | None = None) -> Iterator[TurnState]:
+    """With `only`, no state is made for any other run id that waits."""
+    run = session.run
+    waiting: Iterable[Inbound] = session.inbox
     behind = run.lead.run_id if run else None
     if run and (live := run.conversation):
-        quiet_ms = round((trio.current_time() - live.pulse.progress_s) * 1000)
-        lead = state_of(run.lead, "running")
-        yield structs.replace(lead, activity=live.pulse.activity, quiet_ms=quiet_ms, reply=live.reply.text)
+        finding = finding_about(core, live)
+        yield structs.replace(
+            state_of(run.lead, "running"),
+            activity=live.pulse.activity,
+            quiet_ms=round((trio.current_time() - live.pulse.progress_s) * 1000),
+            stalled=finding is not None and finding.kind != "session.long_running",
+            reply=live.reply.text,
+        )
         for message in run.messages[1:]:
             yield structs.replace(state_of(message, "running"), joined=behind)
     elif run:
-        waiting[:0], behind = run.messages, f"lane:{run.slot.lane}"
+        waiting, behind = chain(run.messages, waiting), f"lane:{run.slot.lane}"
     for position, message in enumerate(waiting, 1):
-        yield structs.replace(state_of(message, "queued"), position=position, behind=behind)
+        if only in (None, message.run_id):
+            yield structs.replace(state_of(message, "queued"), position=position, behind=behind)
         behind = message.run_id
 
 

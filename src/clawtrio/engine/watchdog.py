@@ -9,6 +9,7 @@ import trio
 from msgspec import Struct
 
 from clawtrio.config.sessions import Diagnostics
+from clawtrio.engine.conversation import LiveConversation
 from clawtrio.engine.core import Core
 from clawtrio.engine.pulse import Activity
 from clawtrio.engine.session import BusySessions, Session
@@ -49,6 +50,13 @@ def classify(activity: Activity, age_s: float, quiet_s: float, patience_s: float
     return Finding("session.stalled", recover=quiet_s >= limits.abort_s)
 
 
+def finding_about(core: Core, live: LiveConversation) -> Finding | None:
+    pulse, now_s = live.pulse, trio.current_time()
+    patience_s = max(map(core.models.patience_s, live.job.models))
+    limits = Limits.of(core.config.diagnostics)
+    return classify(pulse.activity, now_s - pulse.began_s, now_s - pulse.progress_s, patience_s, limits)
+
+
 class _Warned(Struct, frozen=True):
     run_id: str
     kind: Kind
@@ -71,19 +79,16 @@ class Watchdog:
                     self._check(session)
 
     def _check(self, session: Session) -> None:
-        run, now_s = session.run, trio.current_time()
+        run = session.run
         if session.has_turns and not session.is_draining:
             self._warn(session, "", "session.stuck", 0)
             session.drain()
-        elif run and (live := run.conversation):
-            age_s, quiet_s = now_s - live.pulse.began_s, now_s - live.pulse.progress_s
-            patience_s = max(map(self._core.models.patience_s, live.job.models))
-            if finding := classify(live.pulse.activity, age_s, quiet_s, patience_s, self._limits):
-                self._warn(session, run.lead.run_id, finding.kind, age_s)
-                if finding.recover:
-                    run.stop("stalled")
-                if finding.kind == "session.stuck":
-                    run.slot.close()
+        elif run and (live := run.conversation) and (finding := finding_about(self._core, live)):
+            self._warn(session, run.lead.run_id, finding.kind, trio.current_time() - live.pulse.began_s)
+            if finding.recover:
+                run.stop("stalled")
+            if finding.kind == "session.stuck":
+                run.slot.close()
 
     def _warn(self, session: Session, run_id: str, kind: Kind, age_s: float) -> None:
         """While nothing changes, each warning comes at twice the age of the one before."""

@@ -2,40 +2,21 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator
-from itertools import takewhile
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby, islice, takewhile
 from typing import Final, Literal
 
 from msgspec import Struct
 
-from clawtrio.envelope import Inbound
+from clawtrio.envelope import Inbound, Route, TurnOptions
+from clawtrio.queue.batch import Batch
 from clawtrio.queue.settings import QueueRules
 
 MAX_SUMMARY_LINES: Final = 100
-SUMMARY_LINE_CHARS: Final = 160
-MAX_NAME_CHARS: Final = 40
 
-
-class Batch(Struct, frozen=True):
-    """Messages that reach the model as one."""
-
-    messages: tuple[Inbound, ...]
-    overflow: bool = False
-
-    @property
-    def text(self) -> str:
-        if self.overflow:
-            count = len(self.messages)
-            heading = f"[Queue overflow] {count} earlier message{'s' * (count > 1)} did not fit the queue. In short:"
-            return "\n".join([heading, *(f"- {_gist(_words(message))}" for message in self.messages)])
-        if len(self.messages) == 1:
-            return _words(self.messages[0])
-        parts = ["[Messages that arrived while you were busy]"]
-        for number, message in enumerate(self.messages, 1):
-            author = f" (from {message.sender.name})" if message.sender.name and not message.options.attributed else ""
-            parts.append(f"---\nQueued #{number}{author}\n{_words(message)}")
-        return "\n\n".join(parts)
+_Audience = tuple[bool, Route, TurnOptions]
+"""Messages may share a turn if they have the same rights, the same place for the answer and the same options."""
 
 
 class Arrival(Struct, frozen=True):
@@ -47,144 +28,158 @@ class Arrival(Struct, frozen=True):
 class _Waiting(Struct):
     message: Inbound
     rules: QueueRules
+    audience: _Audience
     folded: bool = False
     """Pushed out by the cap, and kept as a line of the overflow summary."""
-    is_capped: bool = False
+
+    def steers(self, audience: _Audience) -> bool:
+        return self.rules.mode == "steer" and self.audience == audience
 
 
-def same_audience(one: Inbound, other: Inbound) -> bool:
-    """Whether two messages may share a turn: the same rights, the same place for the answer, the same options."""
-    return (
-        one.sender.owner == other.sender.owner
-        and one.route == other.route
-        and one.options == other.options
-        and not one.options.background
-    )
+_ByRunId = OrderedDict[str, _Waiting]  # Unlike a dict, it finds its first item at once however many have left it.
 
 
 class Inbox:
-    """First in, first out. Background messages keep their place, but are not counted, dropped or waited for."""
+    """First in, first out. Background messages keep their place, but are not counted, dropped or waited for.
+
+    What a message costs does not depend on how many wait: each question has an index of the messages that it is about.
+    """
 
     def __init__(self) -> None:
-        self._waiting: list[_Waiting] = []
+        self._waiting, self._from_people, self._urgent = _ByRunId(), _ByRunId(), _ByRunId()
+        self._counted, self._folded, self._restored = _ByRunId(), _ByRunId(), _ByRunId()
+        self._in_steer_mode: Counter[_Audience] = Counter()
         self._last_arrival_s = float("-inf")
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def __iter__(self) -> Iterator[Inbound]:
-        return (waiting.message for waiting in self._waiting)
+        return (waiting.message for waiting in self._waiting.values())
+
+    def find(self, run_ids: Iterable[str]) -> list[Inbound]:
+        return [self._waiting[run_id].message for run_id in run_ids if run_id in self._waiting]
 
     def restore(self, message: Inbound, rules: QueueRules) -> None:
-        """Put a message last, whatever its mode. The cap neither counts nor drops it."""
-        self._waiting.append(_Waiting(message, rules))
+        """Put a message from before a restart last, whatever its mode. The cap neither counts nor drops it."""
+        self._restored[message.run_id] = self._append(message, rules)
+
+    def newly_restored(self) -> list[Inbound]:
+        """Those that `restore` has put back since this was last asked."""
+        restored, self._restored = self._restored, _ByRunId()
+        return [waiting.message for waiting in restored.values()]
 
     def add(
         self, message: Inbound, rules: QueueRules, now_s: float, active: Inbound | None, steerable: bool
     ) -> Arrival:
         """Take a message for a busy session. `active` began the session's run, if there is one."""
         if message.options.background:
-            self.restore(message, rules)
+            self._append(message, rules)
             return Arrival("queued")
         if rules.mode == "interrupt" and (active is None or _may_interrupt(message, active)):
-            displaced = self.remove(lambda other: not other.options.background and _may_interrupt(message, other))
-            self._waiting.append(_Waiting(message, rules, is_capped=True))
+            others = (waiting.message for waiting in self._from_people.values())
+            displaced = self.remove(other for other in others if _may_interrupt(message, other))
+            self._counted[message.run_id] = self._append(message, rules)
             return Arrival("interrupt", displaced)
-        counted = [w for w in self._waiting if w.is_capped and not w.folded]
-        excess = counted[: max(0, len(counted) + 1 - rules.cap)]
-        if excess and rules.drop == "new":
+        excess = len(self._counted) + 1 - rules.cap
+        if excess > 0 and rules.drop == "new":
             return Arrival("refused")
-        displaced = self._push_out(excess, fold=rules.drop == "summarize") if excess else ()
-        self._waiting.append(_Waiting(message, rules, is_capped=True))
-        if counted or not (active and active.options.background):  # Otherwise the session is idle, for a person.
+        if self._counted or not (active and active.options.background):  # Otherwise the session is idle, for a person.
             self._last_arrival_s = now_s
-        may_steer = steerable and rules.mode == "steer"
-        steers = may_steer and active is not None and self._steering(active)[-1:] == self._waiting[-1:]
+        displaced = self._push_out(excess, fold=rules.drop == "summarize") if excess > 0 else ()
+        waiting = self._counted[message.run_id] = self._append(message, rules)
+        steers = (
+            steerable
+            and active is not None
+            and waiting.steers(_audience(active))
+            and (message.run_id in self._urgent or self._in_steer_mode[waiting.audience] == len(self._from_people))
+        )
         return Arrival("steered" if steers else "queued", displaced)
 
     @property
     def due_s(self) -> float:
         """When the quiet window before the next turn ends. Each arrival moves it."""
-        first = self._waiting[0]
+        first = next(iter(self._waiting.values()))
         if first.rules.mode == "interrupt" or first.message.options.background:
             return float("-inf")
         return self.quiet_at_s
 
     @property
     def quiet_at_s(self) -> float:
-        return self._last_arrival_s + self._waiting[-1].rules.debounce_ms / 1000
+        return self._last_arrival_s + next(reversed(self._waiting.values())).rules.debounce_ms / 1000
 
     def take_turn(self) -> Batch:
-        batch = _first_batch(self._waiting)
-        del self._waiting[: len(batch.messages)]
-        return batch
+        queue = iter(self._waiting.values())
+        first = next(queue)
+
+        def joins(other: _Waiting) -> bool:
+            collects = not other.folded and first.rules.mode == other.rules.mode == "collect"
+            is_alike = other.folded if first.folded else collects
+            return is_alike and other.audience == first.audience and not first.message.options.background
+
+        return Batch(self.remove(each.message for each in chain([first], takewhile(joins, queue))), first.folded)
 
     def can_steer(self, active: Inbound) -> bool:
-        return bool(self._steering(active))
+        return next(self._steering(active), None) is not None
 
     def take_steering(self, active: Inbound) -> list[Batch]:
         batches = self.peek_steering(active)
-        self._drop(self._steering(active))
+        self.remove(message for batch in batches for message in batch.messages)
         return batches
 
     def peek_steering(self, active: Inbound) -> list[Batch]:
-        steering, batches = self._steering(active), []
-        while steering:
-            batches.append(_first_batch(steering))
-            del steering[: len(batches[-1].messages)]
+        batches: list[Batch] = []
+        for folded, group in groupby(self._steering(active), lambda waiting: waiting.folded):
+            messages = tuple(waiting.message for waiting in group)
+            batches += [Batch(messages, overflow=True)] if folded else [Batch((message,)) for message in messages]
         return batches
 
-    def remove(self, matches: Callable[[Inbound], bool]) -> tuple[Inbound, ...]:
-        return self._drop([waiting for waiting in self._waiting if matches(waiting.message)])
+    def remove(self, messages: Iterable[Inbound]) -> tuple[Inbound, ...]:
+        """Returns those of them that were waiting."""
+        gone = tuple(message for message in messages if message.run_id in self._waiting)
+        for message in gone:
+            waiting = self._waiting.pop(message.run_id)
+            for index in (self._urgent, self._counted, self._folded, self._restored):
+                index.pop(message.run_id, None)
+            if self._from_people.pop(message.run_id, None) and waiting.rules.mode == "steer":
+                self._in_steer_mode[waiting.audience] -= 1
+                if not self._in_steer_mode[waiting.audience]:
+                    del self._in_steer_mode[waiting.audience]
+        return gone
 
-    def _steering(self, active: Inbound) -> list[_Waiting]:
+    def _append(self, message: Inbound, rules: QueueRules) -> _Waiting:
+        waiting = self._waiting[message.run_id] = _Waiting(message, rules, _audience(message))
+        if not message.options.background:
+            self._from_people[message.run_id] = waiting
+            if rules.mode == "steer":
+                self._in_steer_mode[waiting.audience] += 1
+            if message.queue.mode == "steer":
+                self._urgent[message.run_id] = waiting
+        return waiting
+
+    def _steering(self, active: Inbound) -> Iterator[_Waiting]:
         """Steering does not overtake a message that has to wait, unless its sender asked for it with `/steer`."""
-        found, blocked = [], False
-        for waiting in self._waiting:
-            steers = waiting.rules.mode == "steer" and same_audience(waiting.message, active)
-            if steers and (not blocked or waiting.message.queue.mode == "steer"):
-                found.append(waiting)
-            elif not waiting.message.options.background:
-                blocked = True
-        return found
+        audience, urgent_so_far = _audience(active), 0
+        for run_id, waiting in self._from_people.items():
+            if not waiting.steers(audience):
+                break
+            urgent_so_far += run_id in self._urgent
+            yield waiting
+        yield from (each for each in islice(self._urgent.values(), urgent_so_far, None) if each.steers(audience))
 
-    def _push_out(self, excess: list[_Waiting], fold: bool) -> tuple[Inbound, ...]:
+    def _push_out(self, excess: int, fold: bool) -> tuple[Inbound, ...]:
         if not fold:
-            return self._drop(excess)
-        for waiting in excess:
-            waiting.folded = True
-        return self._drop([waiting for waiting in self._waiting if waiting.folded][:-MAX_SUMMARY_LINES])
+            return self.remove(waiting.message for waiting in islice(self._counted.values(), excess))
+        for _ in range(excess):
+            run_id, waiting = self._counted.popitem(last=False)
+            waiting.folded, self._folded[run_id] = True, waiting
+        too_many = max(0, len(self._folded) - MAX_SUMMARY_LINES)
+        return self.remove(waiting.message for waiting in islice(self._folded.values(), too_many))
 
-    def _drop(self, gone: list[_Waiting]) -> tuple[Inbound, ...]:
-        if run_ids := {waiting.message.run_id for waiting in gone}:
-            self._waiting = [waiting for waiting in self._waiting if waiting.message.run_id not in run_ids]
-        return tuple(waiting.message for waiting in gone)
+
+def _audience(message: Inbound) -> _Audience:
+    return message.sender.owner, message.route, message.options
 
 
 def _may_interrupt(message: Inbound, other: Inbound) -> bool:
     return message.sender.owner or message.sender.may_abort(other.sender)
-
-
-def _first_batch(queue: list[_Waiting]) -> Batch:
-    first = queue[0]
-
-    def joins(other: _Waiting) -> bool:
-        alike = other.folded if first.folded else not other.folded and first.rules.mode == other.rules.mode == "collect"
-        return other is first or (alike and same_audience(first.message, other.message))
-
-    return Batch(tuple(waiting.message for waiting in takewhile(joins, queue)), overflow=first.folded)
-
-
-def _words(message: Inbound) -> str:
-    """Every line of an attributed message is quoted, so that none of them can pass for the line that names a sender."""
-    if not message.options.attributed:
-        return message.text
-    sender = message.sender
-    name = " ".join(re.findall(r"[\w.'-]+", sender.name or ""))[:MAX_NAME_CHARS]
-    heading = f"From {'the owner' if sender.owner else 'a guest'}, {sender.id}" + (f' ("{name}"):' if name else ":")
-    return "\n".join([heading, *(f"> {line}" for line in message.text.splitlines())])
-
-
-def _gist(text: str) -> str:
-    line = " ".join(text.split()) or "(an image)"
-    return line if len(line) <= SUMMARY_LINE_CHARS else f"{line[: SUMMARY_LINE_CHARS - 1]}…"

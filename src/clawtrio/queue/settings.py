@@ -7,7 +7,7 @@ from typing import Final, TypeVar
 
 from msgspec import Struct
 
-from clawtrio.config.sessions import QueueSettings
+from clawtrio.config.sessions import DEFAULT_CAP, QueueSettings
 from clawtrio.envelope import DropPolicy, QueueMode, QueueOptions
 from clawtrio.storage.rows import RowChanges, SessionRow
 
@@ -28,10 +28,10 @@ DROPS: Final[Mapping[str, DropPolicy]] = {
 
 
 class QueueRules(Struct, frozen=True):
-    mode: QueueMode = "steer"
-    debounce_ms: int = 500
-    cap: int = 20
-    drop: DropPolicy = "summarize"
+    mode: QueueMode
+    debounce_ms: int
+    cap: int
+    drop: DropPolicy
 
     def __str__(self) -> str:
         return f"{self.mode}, debounce {self.debounce_ms}ms, cap {self.cap}, drop {self.drop}"
@@ -44,21 +44,14 @@ def queue_rules(
     channel: str,
     channel_debounce_ms: int | None = None,
 ) -> QueueRules:
-    """The message's own choice, then the session's, then the config for its channel, then for all, then the default."""
-    stored, default = _stored_options(row), QueueRules()
-    by_channel = _named(MODES, config.by_channel.get(channel))
-    debounces = (
-        inline.debounce_ms,
-        stored.debounce_ms,
-        config.debounce_ms_by_channel.get(channel),
-        channel_debounce_ms,
-        config.debounce_ms,
-    )
+    """The message's own choice, then the session's, then the config for its channel, then for all."""
+    stored = _stored_options(row)
+    debounces = inline.debounce_ms, stored.debounce_ms, config.debounce_ms_by_channel.get(channel), channel_debounce_ms
     return QueueRules(
-        mode=inline.mode or stored.mode or by_channel or _named(MODES, config.mode) or default.mode,
-        debounce_ms=next((ms for ms in debounces if ms is not None and ms >= 0), default.debounce_ms),
-        cap=next((cap for cap in (inline.cap, stored.cap, config.cap) if cap is not None and cap >= 1), default.cap),
-        drop=inline.drop or stored.drop or _named(DROPS, config.drop) or default.drop,
+        mode=inline.mode or stored.mode or config.by_channel.get(channel, config.mode),
+        debounce_ms=next((ms for ms in debounces if ms is not None and ms >= 0), config.debounce_ms),
+        cap=next((cap for cap in (inline.cap, stored.cap, config.cap) if cap is not None and cap >= 1), DEFAULT_CAP),
+        drop=inline.drop or stored.drop or config.drop,
     )
 
 
