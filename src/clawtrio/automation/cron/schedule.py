@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime, tzinfo
+import re
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from typing import Annotated, Final
 
 from msgspec import Meta
@@ -13,15 +14,6 @@ from clawtrio.errors import InvalidRequest
 Milliseconds = Annotated[int, Meta(ge=0, le=10**14)]
 
 MIN_EVERY_MS: Final = 1000
-_SHORTHANDS: Final = {
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-    "@monthly": "0 0 1 * *",
-    "@weekly": "0 0 * * 0",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@hourly": "0 * * * *",
-}
 
 
 class Schedule(Record, frozen=True, kw_only=True):
@@ -51,8 +43,11 @@ def next_after(schedule: Schedule, after_ms: int, seed: int = 0) -> int | None:
 
 def time_of(schedule: Schedule) -> int:
     """Of an `at` schedule. A time without an offset is in its `tz`, else in UTC."""
+    written = (schedule.at or "").strip().upper()
+    if re.fullmatch("[0-9]{12,14}", written):
+        return int(written)
     try:
-        moment = datetime.fromisoformat((schedule.at or "").strip().upper())
+        moment = datetime.fromisoformat(written)
         if moment.tzinfo is None:
             moment = moment.replace(tzinfo=time_zone(schedule.tz) if schedule.tz else UTC)
         return round(moment.timestamp() * 1000)
@@ -64,29 +59,28 @@ def time_zone(name: str | None) -> tzinfo:
     """The host's, without a name."""
     import zoneinfo
 
+    name = (name or "").strip()
+    if offset := re.fullmatch("([+-])([01][0-9]|2[0-3])(?::?([0-5][0-9]))?", name):
+        return timezone(timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0)) * int(f"{offset[1]}1"))
     try:
-        if name := (name or "").strip():
+        if name:
             return zoneinfo.ZoneInfo(name)
         from tzlocal import get_localzone
 
         return get_localzone()
     except (LookupError, ValueError, OSError):
         for known in zoneinfo.available_timezones():
-            if known.lower() == (name or "").lower():
+            if known.lower() == name.lower():
                 return zoneinfo.ZoneInfo(known)
     shown = repr(name[:60]) if name else "This machine's setting"
     raise InvalidRequest(f"{shown} is not a time zone. Give one such as Europe/Istanbul.")
 
 
 def _next_match(expr: str, zone: tzinfo, after_ms: int) -> int | None:
-    from cronsim import CronSim, CronSimError
+    from clawtrio.automation.cron.expression import Expression
 
-    written = _SHORTHANDS.get(expr.strip().lower(), expr.replace("?", "*"))
     try:
-        for moment in CronSim(written, datetime.fromtimestamp(after_ms / 1000, zone)):
-            # In an hour that the clocks repeat, a later time of day can be an earlier moment.
-            if (due := round(moment.timestamp() * 1000)) > after_ms:
-                return due
-    except (CronSimError, ValueError) as error:
+        due_s = Expression(expr).next_after(after_ms / 1000, zone)
+    except ValueError as error:
         raise InvalidRequest(f"{expr[:80]!r} is not a cron expression: {error}.") from None
-    return None
+    return None if due_s is None else due_s * 1000
