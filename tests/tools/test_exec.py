@@ -1,6 +1,9 @@
+import json
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -8,6 +11,7 @@ import trio
 import trio.testing
 
 from clawtrio.errors import StorageError
+from clawtrio.gateway.secret import ensure_secret
 from clawtrio.tools.secrets import MASK
 from tests.tools.harness import MAIN, TRUSTING, open_bench, running, until
 
@@ -156,6 +160,30 @@ async def test_secrets_are_neither_inherited_nor_shown_nor_replaced_by_their_mas
         await run.fails("edit", path="app.conf", edits=[{"oldText": "port=1", "newText": shown}])
         await run.fails("exec", command=f"echo '{shown}' > app.conf")
         assert file.read_text() == f"key={KEY}\nport=1\n"
+
+
+async def test_secrets_that_are_stored_while_the_gateway_runs_are_hidden_too(tmp_path):
+    async with open_bench(tmp_path, TRUSTING, MINE="from-a-variable") as bench:
+        run, folder = bench.run(), bench.agent.agent_dir
+        assert await run.ok("exec", command="echo $MINE") == "from-a-variable"
+        token = ensure_secret(bench.config).value
+        folder.mkdir(parents=True)
+        profiles = {"a": {"key": KEY}, "b": {"keyRef": {"source": "env", "id": "MINE"}}, "odd": 7}
+        (folder / "auth-profiles.json").write_text("\ufeff" + json.dumps({"profiles": profiles}))
+        with closing(sqlite3.connect(folder / "openclaw-agent.sqlite", isolation_level=None)) as database:
+            database.execute("CREATE TABLE auth_profile_store (store_key, store_json)")
+            store = json.dumps({"profiles": {"c": {"type": "oauth", "refresh": "a-refresh-token"}}})
+            database.execute("INSERT INTO auth_profile_store VALUES ('primary', ?)", (store,))
+        file = bench.file("all", text := f"{token} {KEY} a-refresh-token from-a-variable")
+        shown = " ".join([MASK] * 4)
+        assert (
+            await run.ok("exec", command="cat all; echo $MINE; sleep 0.3") == await run.ok("read", path="all") == shown
+        )
+        assert KEY not in "".join(run.shown)
+        assert "edit around it" in await run.fails(
+            "edit", path="all", edits=[{"oldText": shown, "newText": shown + "!"}]
+        )
+        assert file.read_text() == text
 
 
 async def test_a_command_that_cannot_be_journaled_does_not_run(tmp_path, monkeypatch):

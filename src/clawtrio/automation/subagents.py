@@ -22,7 +22,6 @@ from clawtrio.storage.rows import SessionRow
 from clawtrio.tools.api import ToolContext
 from clawtrio.tools.function import builtin_tool
 from clawtrio.tools.schema import UNLISTED
-from clawtrio.tools.secrets import masked
 
 MAX_HOPS: Final = 5
 MAX_WAIT_S: Final = 3600
@@ -125,7 +124,7 @@ class SessionTools:
         page = await self._engine.sessions.history(row.key, min(limit, MAX_LISTED))
         said = [(each.message["role"], _words(each.message)) for each in page.rows]
         lines = [f"{role}: {without_middle(text, 3000, 1000)}" for role, text in said if text and role != "toolResult"]
-        return masked(self._config, "\n\n".join(lines)) or "It has no messages."
+        return "\n\n".join(lines) or "It has no messages."
 
     def _check_spawn(self, caller: ToolContext, agent_id: str, depth: int) -> None:
         limits = self._config.agent(caller.agent_id).settings.subagents

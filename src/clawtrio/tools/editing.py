@@ -11,6 +11,7 @@ from typing import Final
 from msgspec import Struct
 
 from clawtrio.errors import ToolError
+from clawtrio.tools.secrets import MASK
 
 _BOM: Final = "\ufeff"
 _LINE_END: Final = re.compile(r"\r\n|\n|\r")
@@ -46,7 +47,8 @@ def _find(text: str, old_text: str, number: int) -> tuple[int, int]:
     if not old_text:
         raise ToolError(f"The oldText of edit {number} is empty. Nothing was changed.")
     if (start := text.find(old_text)) < 0:
-        raise ToolError(f"The oldText of edit {number} is not in the file. Copy it exactly. Nothing was changed.")
+        advice = f"{MASK} is not what the file holds: edit around it" if MASK in old_text else "Copy it exactly"
+        raise ToolError(f"The oldText of edit {number} is not in the file. {advice}. Nothing was changed.")
     if text.find(old_text, start + 1) >= 0:
         raise ToolError(f"The oldText of edit {number} occurs more than once. Quote more of it. Nothing was changed.")
     return start, start + len(old_text)

@@ -6,24 +6,51 @@ import re
 from collections.abc import Iterable
 from typing import Final
 
+import trio
+
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ToolError
+from clawtrio.tools.stored_secrets import read_secrets, versions
 
 MASK: Final = "[secret hidden by the gateway]"
 """Unlike `***` it occurs nowhere else, so an attempt to write it back can be recognised."""
 
 
 def child_environment(config: Config) -> dict[str, str]:
-    """The gateway's environment without the variables that hold its secrets, under whatever name."""
-    return {
-        name: value
-        for name, value in config.environ.items()
-        if name not in config.secret_names and config.redact(value) == value
-    }
+    return Secrets(config).child_environment()
 
 
 def masked(config: Config, text: str) -> str:
-    return Masker(config.secret_values).feed(text, last=True)
+    return Secrets(config).masked(text)
+
+
+class Secrets:
+    """Those of the config and, after `refresh`, those in files that may change while the gateway runs."""
+
+    def __init__(self, config: Config) -> None:
+        self.values = config.secret_values
+        self._config = config
+        self._versions: object = None
+
+    async def refresh(self) -> None:
+        await trio.to_thread.run_sync(self._read)
+
+    def masked(self, text: str) -> str:
+        return Masker(self.values).feed(text, last=True)
+
+    def child_environment(self) -> dict[str, str]:
+        """The gateway's environment without the variables that hold its secrets, under whatever name."""
+        return {
+            name: value
+            for name, value in self._config.environ.items()
+            if name not in self._config.secret_names and not any(secret in value for secret in self.values)
+        }
+
+    def _read(self) -> None:
+        if (now := versions(self._config)) != self._versions:
+            # A key that has been replaced may still be valid, and be in a backup.
+            self.values = tuple({*self.values, *read_secrets(self._config)})
+            self._versions = now
 
 
 def refuse_mask(new: str, old: str = "") -> None:
