@@ -9,11 +9,10 @@ from clawtrio.envelope import Sender, TurnOptions
 from clawtrio.errors import InvalidRequest, ModelError
 from clawtrio.events import Started
 from clawtrio.testing import call
-from tests.support.background import CHAT, MINUTE_MS, tool_names
+from tests.support.background import CHAT, MINUTE_MS, TO_CHAT, tool_names
 from tests.support.world import GUEST, MAIN, NOON_MS
 
 HOUR_MS = 60 * MINUTE_MS
-TO_CHAT = {"channel": "chat", "to": CHAT.to, "threadId": 7}
 
 
 async def history(world, job):
@@ -141,11 +140,14 @@ async def test_runs_can_be_cancelled_running_or_waiting_and_can_time_out(world):
     ("spec", "complaint"),
     [
         ({"schedule": {"at": "2020-01-01T00:00Z"}}, "no time in the future"),
-        ({"payload": {"kind": "command", "argv": ["ls"]}}, "A payload is"),
+        ({"payload": {"kind": "command", "argv": []}}, "A payload is"),
         ({"payload": {"message": " "}}, "A payload is"),
         ({"payload": "hello"}, "invalid cron job"),
         ({"agentId": "nobody"}, "no agent"),
-        ({"delivery": {"mode": "webhook"}}, "delivery.mode"),
+        ({"payload": {"argv": ["ls"]}, "sessionTarget": "main"}, "is isolated"),
+        ({"delivery": {"mode": "mail"}}, "delivery.mode"),
+        ({"delivery": {"mode": "webhook"}}, "an http:// or https:// URL"),
+        ({"delivery": {"mode": "webhook", "to": "http://me:secret@127.0.0.1/"}}, "without a password"),
         ({"trigger": {"script": "x"}}, "Trigger"),
     ],
 )

@@ -28,6 +28,19 @@ def cron(expr, zone="Europe/Berlin", **more):
         (cron(" @Daily ", "europe/istanbul"), "2027-01-01T12:00Z", ["2027-01-02T00:00+03:00"]),
         (cron("0 9 ? * mon", "UTC"), "2027-01-01T12:00Z", ["2027-01-04T09:00Z"]),
         (cron("0 9 15 * 1", "UTC"), "2027-01-12T00:00Z", ["2027-01-15T09:00Z", "2027-01-18T09:00Z"]),
+        (cron("0 9 */10 * 1", "UTC"), "2027-01-02T00:00Z", ["2027-01-04T09:00Z", "2027-01-11T09:00Z"]),
+        (cron("0 9 15 * +MON", "UTC"), "2027-01-01T00:00Z", ["2027-02-15T09:00Z", "2027-03-15T09:00Z"]),
+        (cron("0 9 * * SAT-SUN", "UTC"), "2027-01-02T12:00Z", ["2027-01-03T09:00Z", "2027-01-09T09:00Z"]),
+        (cron("0 9 * * FRI#L,1#2", "UTC"), "2027-01-01T00:00Z", ["2027-01-11T09:00Z", "2027-01-29T09:00Z"]),
+        (cron("0 9 1W,16W may *", "UTC"), "2027-01-01T00:00Z", ["2027-05-03T09:00Z", "2027-05-17T09:00Z"]),
+        (cron("0 9 LW * *", "UTC"), "2027-01-01T00:00Z", ["2027-01-29T09:00Z", "2027-02-26T09:00Z"]),
+        (cron("0 0 9 L 2 * 2028", "UTC"), "2027-01-01T00:00Z", ["2028-02-29T09:00Z", None]),
+        (cron("0 0 30 2 *"), "2027-01-01T00:00Z", [None]),
+        (cron("5 30 2 * * *"), "2027-03-27T12:00Z", ["2027-03-28T03:00:05+02:00"]),
+        (cron("5 30 2 * * *"), "2027-10-30T12:00Z", ["2027-10-31T02:30:05+02:00", "2027-11-01T02:30:05+01:00"]),
+        (cron("*/30 * * * *"), "2027-03-28T01:10+01:00", ["2027-03-28T01:30+01:00", "2027-03-28T03:00+02:00"]),
+        (cron("0 9 * * *", "-03:30"), "2027-01-01T00:00Z", ["2027-01-01T12:30Z"]),
+        (Schedule(kind="at", at="1800000000000"), "2027-01-01T00:00Z", ["2027-01-15T08:00Z"]),
         (cron("*/20 * * * * *", "UTC"), "2027-01-01T00:00:20.001Z", ["2027-01-01T00:00:40Z"]),
         (cron("0 * * * *", stagger_ms=5000), "2027-01-01T00:00Z", ["2027-01-01T00:00:02Z", "2027-01-01T01:00:02Z"]),
         (Schedule(kind="every", every_ms=60_000, anchor_ms=1000), "2027-01-01T00:00:01Z", ["2027-01-01T00:01:01Z"]),
@@ -46,7 +59,10 @@ def test_next_times(schedule, after, times):
     ("schedule", "complaint"),
     [
         (cron("61 * * * *"), "not a cron expression"),
-        (cron("0 0 30 2 *"), "not a cron expression"),
+        (cron("*/90 * * * *"), "its minute cannot be"),
+        (cron("0 9 * * 1#6"), "its weekday cannot be"),
+        (cron("0 9 1-3W * *"), "its day cannot be"),
+        (cron("@reboot"), "needs 5 fields"),
         (cron("* * * * *", "../../etc/passwd"), "not a time zone"),
         (Schedule(kind="at", at="tomorrow"), "a time such as"),
         (Schedule(kind="every", every_ms=5), "1000 up"),
@@ -81,6 +97,11 @@ def test_a_patch_changes_what_it_names_and_cannot_name_the_maker():
     changed = patched(job, {"payload": {"text": "b", "model": None}, "id": "x", "maker": {"id": "y", "admin": True}}, 2)
     assert (changed.payload.words, changed.payload.model, changed.payload.thinking) == ("b", None, "low")
     assert (changed.id, changed.maker, changed.schedule) == (job.id, job.maker, job.schedule)
+
+
+def test_a_webhooks_address_never_becomes_a_chat():
+    spec = {"schedule": {"everyMs": 5000}, "payload": {"message": "a"}, "delivery": {"mode": "webhook", "to": "url"}}
+    assert patched(new_job(spec, "j", 1), {"delivery": {"mode": "announce"}}, 2).delivery.to is None
 
 
 @pytest.mark.parametrize(

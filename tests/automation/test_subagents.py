@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import trio
 
@@ -111,6 +113,35 @@ async def test_stopping_a_session_stops_its_descendants(world, how):
     assert grandchild.hung_up.is_set()
     await world.restart()
     assert not await world.maybe_call()
+
+
+@pytest.mark.parametrize("how", ["/stop", "/new", "one turn", "one turn, with no note"])
+async def test_a_child_stays_stopped_after_a_crash_while_it_was_being_stopped(world, tmp_path_factory, how):
+    async def slow():
+        """Takes its time to stop."""
+        with trio.CancelScope(shield=True):
+            await trio.sleep(1.5)
+
+    await world.start(tools=[slow])
+    turn, held = await world.begin("delegate")
+    held.answer(asked := call("sessions_spawn", task="dig"))
+    held = await world.result_of(asked)
+    (await world.call_of("dig")).answer(call("slow"))
+    if how.startswith("/"):
+        held.answer("NO_REPLY")
+    await trio.sleep(0.1)
+    await (world.ask(how) if how.startswith("/") else world.engine.abort(MAIN, turn.run_id))
+    if how == "one turn, with no note":
+        for task_id in await world.engine.records.all("task-unwanted"):
+            await world.engine.records.put("task-unwanted", task_id, None)
+    at_the_crash = shutil.copytree(world.state, tmp_path_factory.mktemp("crash") / "state")
+    await world.stop()
+    shutil.rmtree(world.state)
+    shutil.move(at_the_crash, world.state)
+    await world.restart()
+    assert not await world.maybe_call()
+    assert await world.statuses() == [("subagent", "cancelled")]
+    assert not await world.engine.records.all("task-unwanted")
 
 
 async def test_aborting_one_turn_stops_only_the_children_that_it_began(world):

@@ -10,6 +10,7 @@ from clawtrio.testing import call
 from tests.support.world import MAIN, World, ended
 
 CHAT = clawtrio.Route(channel="chat", to="Ab/Cd+E=", thread_id="7")
+TO_CHAT = {"channel": "chat", "to": CHAT.to, "threadId": 7}
 MINUTE_MS = 60_000
 
 

@@ -10,7 +10,7 @@ from msgspec import Meta, structs
 
 from clawtrio import keys
 from clawtrio.automation.opening import Automation
-from clawtrio.automation.routes import Target, home_session, route_to
+from clawtrio.automation.routes import Target, check_channel, home_session, route_to
 from clawtrio.automation.task import Task, title_from
 from clawtrio.engine.choices import checked_level
 from clawtrio.engine.engine import Engine
@@ -61,11 +61,15 @@ class Hooks:
             text, title = as_untrusted(hook.text, "wake"), title_from(hook.text)
             await self._automation.wake(text, hook.mode, sender=SENDER, task_id=task_id, title=title)
 
-    async def agent(self, hook: AgentHook) -> str:
-        """Returns the run's id once it is on disk."""
+    async def agent(self, hook: AgentHook, has_own_session: bool = False) -> str:
+        """Returns the run's id once it is on disk. `has_own_session` says that the config chose its session key."""
         engine, task_id = self._engine, _task_id("agent", hook.idempotency_key)
         if not hook.message.strip():
             raise InvalidRequest("message required")
+        if hook.session_key and not (has_own_session or self._settings.allow_request_session_key):
+            raise InvalidRequest("sessionKey needs hooks.allowRequestSessionKey")
+        if hook.deliver:
+            check_channel(engine, hook)
         key = self._session(hook, task_id)
         agent = engine.config.agent(keys.agent_of(key, engine.config.default_agent))
         if hook.model:
@@ -92,9 +96,9 @@ class Hooks:
     def _session(self, hook: AgentHook, task_id: str) -> str:
         config, settings = self._engine.config, self._settings
         agent = config.agent(hook.agent_id or config.default_agent)
-        if hook.session_key and not settings.allow_request_session_key:
-            raise InvalidRequest("sessionKey needs hooks.allowRequestSessionKey")
         key = keys.canonical_key(hook.session_key or settings.default_session_key or f"hook:{task_id}", agent.id)
+        if hook.agent_id:  # A key cannot lead away from the agent that is named.
+            key = f"agent:{agent.id}:{keys.name_of(key)}"
         prefixes = tuple(prefix.strip().lower() for prefix in settings.allowed_session_key_prefixes)
         if hook.session_key and prefixes and not (key.startswith(prefixes) or keys.name_of(key).startswith(prefixes)):
             raise InvalidRequest("sessionKey is not in hooks.allowedSessionKeyPrefixes")

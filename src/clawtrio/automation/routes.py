@@ -5,9 +5,11 @@ from __future__ import annotations
 from msgspec import structs
 
 from clawtrio import keys
+from clawtrio.config.channels import SERVICES
 from clawtrio.config.resolved import Config
 from clawtrio.engine.engine import Engine
 from clawtrio.envelope import Record, Route
+from clawtrio.errors import InvalidRequest
 
 
 class Target(Record, frozen=True, kw_only=True):
@@ -25,16 +27,36 @@ def home_session(config: Config, agent_id: str, name: str | None = None) -> str:
     return "global" if config.session.scope == "global" and key == keys.main_key(config.default_agent) else key
 
 
+def named_channel(engine: Engine, target: Target) -> str | None:
+    """The chat service that a target names, by `channel` or as in `to: "telegram:123"`."""
+    channel = (target.channel or "").strip().lower()
+    if channel not in ("", "last"):
+        return None if channel == "webchat" else channel
+    prefix, colon, _ = (_text(target.to) or "").lower().partition(":")
+    return prefix if colon and (prefix in SERVICES or prefix in engine.delivery.channels) else None
+
+
+def is_served(engine: Engine, channel: str) -> bool:
+    """The config counts too, since a command that changes a job connects no service."""
+    return channel in engine.delivery.channels or channel in engine.config.chat_services
+
+
+def check_channel(engine: Engine, target: Target) -> None:
+    if (channel := named_channel(engine, target)) and not is_served(engine, channel):
+        served = ", ".join(sorted({*engine.delivery.channels, *engine.config.chat_services})) or "none"
+        raise InvalidRequest(f"The channel {channel[:60]!r} is not configured. Those that are: {served}.")
+
+
 async def route_to(engine: Engine, target: Target, home_key: str) -> Route:
     """The route for work done on behalf of the session `home_key`, whose send policy applies to it."""
     row = await engine.sessions.get(home_key)
     stored = row.stored if row else {}
     last_channel = _text(stored.get("lastChannel"))
-    channel, to = (target.channel or "last").strip().lower(), _text(target.to)
-    if channel == "last":
-        prefix, colon, _ = (to or "").partition(":")
-        is_channel = colon and prefix.lower() in engine.delivery.channels
-        channel = prefix.lower() if is_channel else last_channel or "webchat"
+    is_web = (target.channel or "").strip().lower() == "webchat"
+    channel, to = (
+        named_channel(engine, target) or ("webchat" if is_web else last_channel or "webchat"),
+        _text(target.to),
+    )
     if to:
         route = Route(channel=channel, to=to, account_id=target.account_id, thread_id=_text(target.thread_id))
     elif channel == last_channel:

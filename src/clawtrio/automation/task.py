@@ -29,6 +29,13 @@ class Asker(Record, frozen=True, kw_only=True):
     """Who asked for that turn, if it was a task too."""
 
 
+class Command(Record, frozen=True, kw_only=True):
+    argv: tuple[str, ...]
+    cwd: str | None = None
+    env: dict[str, str] | None = None
+    input: str = ""
+
+
 class Task(Record, frozen=True, kw_only=True):
     id: str
     """Also the run id of its turn, so that the turn runs once however often the task is taken up."""
@@ -40,6 +47,8 @@ class Task(Record, frozen=True, kw_only=True):
     sender: Sender
     route: Route = Route()
     options: TurnOptions = TurnOptions()
+    command: Command | None = None
+    """A program that runs in place of the turn."""
     source_id: str | None = None
     """Of its cron job."""
     due_at: int = 0

@@ -30,7 +30,7 @@ log = logging.getLogger("clawtrio.automation")
 
 MAX_OPEN: Final = 2000
 MAX_ENDED: Final = 500
-_OPEN, _ENDED = "task", "task-ended"
+_OPEN, _ENDED, _UNWANTED = "task", "task-ended", "task-unwanted"
 
 
 @dataclass(eq=False, slots=True)
@@ -70,7 +70,20 @@ class Tasks:
         for task in sorted(stored, key=lambda task: (not self._engine.turns.handle(task.id), task.created_at)):
             self.open[task.id] = OpenTask(task, queued(task), may_have_acted=True)
             self.open[task.id].stored.set()
+        await self._finish_stopping()
         self._nursery.start_soon(self._drive_in_order, list(self.open.values()))
+
+    async def _finish_stopping(self) -> None:
+        """A crash may have come after a session or a turn was stopped, and before the tasks that it began were."""
+        unwanted = await self._engine.records.all(_UNWANTED)
+        for entry in sorted(self.open.values(), key=lambda entry: entry.task.created_at):
+            asker = None if entry.task.is_announcement else entry.task.asker
+            turn = asker and await self._engine.turns.get(asker.run_id)
+            if entry.task.id in unwanted or (turn and turn.outcome and _takes_children_along(turn.outcome)):
+                entry.is_unwanted = True
+                await self._stop(entry)
+        for task_id in unwanted.keys() - self.open.keys():
+            await self._engine.records.put(_UNWANTED, task_id, None)
 
     async def start(self, task: Task) -> OpenTask:
         """Returns once the task is on disk. From then on its turn runs exactly once, unless it is cancelled."""
@@ -119,15 +132,18 @@ class Tasks:
     def hear(self, event: events.Event) -> None:
         if isinstance(event, events.SessionStopped):
             self._stop_work_of(event.session_key, event.by)
-        elif isinstance(event, events.Ended) and event.outcome.reason in ("user", "reset"):
+        elif isinstance(event, events.Ended) and _takes_children_along(event.outcome):
             for child in self.asked_by(event.session_key):
                 if child.task.asker and child.task.asker.run_id == event.run_id and not child.task.is_announcement:
                     self._abandon(child)
         elif isinstance(event, events.Started) and (entry := self.open.get(event.run_id)):
-            entry.state = structs.replace(entry.state, status="running", started_at=self._engine.clock())
-            self._tell(entry.state)
+            self._note_start(entry)
         elif isinstance(event, events.ToolStarted) and (entry := self.open.get(event.run_id)):
             entry.may_have_acted = True
+
+    def _note_start(self, entry: OpenTask) -> None:
+        entry.state = structs.replace(entry.state, status="running", started_at=self._engine.clock())
+        self._tell(entry.state)
 
     def _stop_work_of(self, session_key: str, by: Sender) -> None:
         """A session's descendants at any depth, and results that are on their way to it."""
@@ -139,16 +155,18 @@ class Tasks:
                 self._abandon(entry)
 
     def _abandon(self, entry: OpenTask) -> None:
-        async def stop() -> None:
+        async def attempt(step: Callable[[], Awaitable[None]]) -> None:
             try:
-                await self._stop(entry)
+                await step()
             except ClawtrioError as error:
-                log.warning("Task %s could not be stopped: %s", entry.task.id, error)
+                log.warning("Task %s could not be stopped for good: %s", entry.task.id, error)
 
         if not entry.is_unwanted:
             entry.is_unwanted = True
             entry.keep_from_starting()
-            self._nursery.start_soon(stop)
+            # Stopping can take seconds, and the note reaches the disk at once.
+            self._nursery.start_soon(attempt, partial(self._engine.records.put, _UNWANTED, entry.task.id, True))
+            self._nursery.start_soon(attempt, partial(self._stop, entry))
 
     async def _stop(self, entry: OpenTask) -> None:
         entry.keep_from_starting()
@@ -162,7 +180,7 @@ class Tasks:
 
     async def _drive(self, entry: OpenTask) -> None:
         try:
-            entry.outcome = await patiently(partial(self._run, entry))
+            entry.outcome = await patiently(partial(self._run_command if entry.task.command else self._run, entry))
             entry.state = ended(entry.state, entry.outcome)
             await patiently(partial(self._conclude, entry, entry.outcome))
             self._tell(entry.state)
@@ -196,6 +214,19 @@ class Tasks:
             return self._outcome(task, "failed", str(error))
         return self._outcome(task, "aborted", "user")
 
+    async def _run_command(self, entry: OpenTask) -> Outcome:
+        from clawtrio.automation.command import end_survivors, run_command
+
+        config, task = self._engine.config, entry.task
+        if entry.may_have_acted:
+            return self._outcome(task, *await end_survivors(config, task))
+        with entry.before_turn:
+            async with self._admission.place_for(task):
+                entry.may_have_acted = True
+                self._note_start(entry)
+                return self._outcome(task, *await run_command(config, task))
+        return self._outcome(task, "aborted", "user")
+
     async def _prepare(self, task: Task) -> None:
         if task.fresh and await self._engine.sessions.get(task.session_key):
             await self._engine.sessions.reset(task.session_key)
@@ -211,9 +242,10 @@ class Tasks:
             commands=False,
         )
 
-    def _outcome(self, task: Task, status: Status, reason: str) -> Outcome:
-        now = self._engine.clock()
-        return Outcome(run_id=task.id, session_key=task.session_key, status=status, ended_at=now, reason=reason)
+    def _outcome(self, task: Task, status: Status, words: str) -> Outcome:
+        """`words` are the reply, or the reason for having none."""
+        outcome = Outcome(run_id=task.id, session_key=task.session_key, status=status, ended_at=self._engine.clock())
+        return structs.replace(outcome, text=words) if status == "answered" else structs.replace(outcome, reason=words)
 
     async def _conclude(self, entry: OpenTask, outcome: Outcome) -> None:
         engine, task = self._engine, entry.task
@@ -228,6 +260,8 @@ class Tasks:
                 await engine.sessions.delete(task.session_key)
         await self._remember(entry.state)
         await engine.records.put(_OPEN, task.id, None)
+        if entry.is_unwanted:
+            await engine.records.put(_UNWANTED, task.id, None)
 
     async def _shows(self, session_key: str, outcome: Outcome) -> bool:
         """Whether a reply was added to a history just before a crash."""
@@ -255,3 +289,7 @@ class Tasks:
     def _tell(self, state: TaskState) -> None:
         for watcher in self.watchers:
             watcher(state)
+
+
+def _takes_children_along(outcome: Outcome) -> bool:
+    return outcome.reason in ("user", "reset")

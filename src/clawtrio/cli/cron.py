@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,8 @@ def job_options(function: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--tz", metavar="ZONE", help="Of --at or --cron, in place of this machine's."),
         click.option("-m", "--message", help="A task for a fresh session. `-` reads standard input."),
         click.option("--system-event", "text", metavar="TEXT", help="A reminder for the main session."),
+        click.option("--command", "shell", metavar="SHELL", help="A command to run, in place of a model."),
+        click.option("--command-cwd", metavar="FOLDER", help="In place of the workspace."),
         click.option("--session", metavar="TARGET", help="main, isolated or session:<key>."),
         agent_option,
         click.option("--model", metavar="PROVIDER/MODEL"),
@@ -46,6 +49,7 @@ def job_options(function: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--timeout-seconds", type=click.FloatRange(0)),
         click.option("--channel", help="Where the answer goes, in place of the main session's last chat."),
         click.option("--to", metavar="CHAT"),
+        click.option("--webhook", metavar="URL", help="Post each result there, in place of a chat."),
         click.option("--announce/--no-deliver", default=None, help="Whether the answer goes anywhere."),
         click.option("--missed", type=click.Choice(["run", "skip"]), help="After downtime: run once, or skip."),
         click.option("--delete-after-run/--keep-after-run", default=None, help="For --at."),
@@ -77,8 +81,10 @@ def list_jobs(config: Config, everything: bool, as_json: bool) -> None:
 def add(config: Config, as_json: bool, **options: Any) -> None:
     """Add a job."""
     spec = _spec(options)
-    if "schedule" not in spec or not (options["message"] or options["text"]):
-        raise click.UsageError("Give one of --at, --every and --cron, and one of --message and --system-event.")
+    if "kind" not in spec.get("schedule", {}) or "kind" not in spec.get("payload", {}):
+        raise click.UsageError(
+            "Give one of --at, --every and --cron, and one of --message, --system-event and --command."
+        )
     _show(converse(config, lambda client: client.call("cron.add", spec), background_service), as_json)
 
 
@@ -93,8 +99,8 @@ def edit(config: Config, job: str, as_json: bool, **options: Any) -> None:
 
     async def talk(client: Client) -> Any:
         old = await _find(client, job)
-        if options["expr"] and old["schedule"]["kind"] == "cron":  # The gateway replaces a schedule as a whole.
-            patch["schedule"] = old["schedule"] | patch["schedule"]
+        if "schedule" in patch:  # The gateway replaces a schedule as a whole.
+            patch["schedule"] = _changed_schedule(old["schedule"], patch["schedule"])
         return await client.call("cron.update", {"id": old["id"], "patch": patch})
 
     _show(converse(config, talk, background_service), as_json)
@@ -161,25 +167,25 @@ def runs(config: Config, job: str, limit: int, as_json: bool) -> None:
         print_json({"entries": entries})
     elif entries:
         rows = (
-            (ago(each["ts"]), each["status"], duration(each["durationMs"]), each.get("error") or each.get("summary"))
+            (ago(each["ts"]), each["status"], duration(each["durationMs"]), one_line(_result(each), 80))
             for each in entries
         )
-        print_table(("When", "Status", ">Took", "Result"), ((*row[:3], one_line(row[3] or "", 80)) for row in rows))
+        print_table(("When", "Status", ">Took", "Result"), rows)
     else:
         say("It has not run yet.")
 
 
-async def _jobs(client: Client) -> list[Json]:
+async def _jobs(client: Client, query: str = "") -> list[Json]:
     jobs: list[Json] = []
     while True:
-        page = await client.call("cron.list", {"includeDisabled": True, "offset": len(jobs)})
+        page = await client.call("cron.list", {"includeDisabled": True, "offset": len(jobs), "query": query})
         jobs += page["jobs"]
         if not page["hasMore"]:
             return jobs
 
 
 async def _find(client: Client, written: str) -> Json:
-    jobs, wanted = await _jobs(client), written.strip().lower()
+    jobs, wanted = await _jobs(client, written), written.strip().lower()
     found = [job for job in jobs if job["id"].lower() == wanted] or [j for j in jobs if j["name"].lower() == wanted]
     if len(found) != 1:
         raise InvalidRequest(
@@ -198,11 +204,15 @@ def _on_job(config: Config, job: str, method: str, **params: Any) -> Any:
 def _spec(options: Json) -> Json:
     """What the options say of a job, and no more."""
     message, text = options["message"] and message_text(options["message"]), options["text"]
-    if message and text:
-        raise click.UsageError("Give only one of --message and --system-event.")
-    kind = "agentTurn" if message else "systemEvent" if text else None
+    argv = ["sh", "-lc", options["shell"]] if options["shell"] else None
+    kinds = [kind for kind, given in (("agentTurn", message), ("systemEvent", text), ("command", argv)) if given]
+    if len(kinds) > 1:
+        raise click.UsageError("Give only one of --message, --system-event and --command.")
+    if options["webhook"] and (options["channel"] or options["to"] or options["announce"] is not None):
+        raise click.UsageError("--webhook goes with none of --channel, --to, --announce and --no-deliver.")
+    work = {"kind": kinds[0] if kinds else None, "message": message, "text": text, "argv": argv}
     limits = {"model": options["model"], "thinking": options["thinking"], "timeoutSeconds": options["timeout_seconds"]}
-    mode = {True: "announce", False: "none"}.get(options["announce"])
+    mode = "webhook" if options["webhook"] else {True: "announce", False: "none"}.get(options["announce"])
     return _given(
         name=options["name"],
         agentId=options["agent"],
@@ -210,13 +220,13 @@ def _spec(options: Json) -> Json:
         missed=options["missed"],
         deleteAfterRun=options["delete_after_run"],
         schedule=_schedule(options["at"], options["every"], options["expr"], options["tz"]),
-        payload=_given(kind=kind, message=message, text=text, **limits),
-        delivery=_given(mode=mode, channel=options["channel"], to=options["to"]),
+        payload=_given(**work, cwd=options["command_cwd"], **limits),
+        delivery=_given(mode=mode, channel=options["channel"], to=options["webhook"] or options["to"]),
     )
 
 
 def _schedule(at: str | None, every: str | None, expr: str | None, zone: str | None) -> Json:
-    if sum(map(bool, (at, every, expr))) > 1 or (zone and not (at or expr)):
+    if sum(map(bool, (at, every, expr))) > 1 or (zone and every):
         raise click.UsageError("Give only one of --at, --every and --cron. --tz goes with --at or --cron.")
     if every:
         return {"kind": "every", "everyMs": _milliseconds(every, "--every")}
@@ -227,6 +237,16 @@ def _schedule(at: str | None, every: str | None, expr: str | None, zone: str | N
 
         zone = get_localzone_name()
     return _given(kind="at" if at else expr and "cron", at=at, expr=expr, tz=zone)
+
+
+def _changed_schedule(old: Json, given: Json) -> Json:
+    if "kind" in given:
+        return old | given if old["kind"] == given["kind"] == "cron" else given
+    if old["kind"] == "every" or (
+        old["kind"] == "at" and re.search(r"(?i)(?:z|:\d\d(?:\.\d+)?[+-][\d:]+)$", old["at"])
+    ):
+        raise InvalidRequest("This job's times do not depend on a zone. Give --at or --cron with --tz.")
+    return old | given
 
 
 def _milliseconds(written: str, option: str) -> int:
@@ -253,10 +273,15 @@ def _next(job: Json) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(due / 1000)) if due else "off"
 
 
+def _result(run: Json) -> str:
+    return str(run.get("error") or run.get("deliveryError") or run.get("summary") or "")
+
+
 def _row(job: Json) -> tuple[str, ...]:
     schedule, state = job["schedule"], job["state"]
     every = schedule.get("everyMs") and f"every {schedule['everyMs'] / 60_000:g} min"
     when = " ".join(filter(None, (every or schedule.get("expr") or schedule.get("at"), schedule.get("tz"))))
-    status = "running" if "runningAtMs" in state else state.get("lastError") or state.get("lastRunStatus", "")
+    ending = state.get("lastError") or state.get("lastDeliveryError") or state.get("lastRunStatus", "")
+    status = "running" if "runningAtMs" in state else ending
     name, last = one_line(job["name"], 30), ago(state.get("lastRunAtMs"))
     return job["id"], name, when, job["sessionTarget"], _next(job), last, one_line(status, 60)

@@ -1,7 +1,7 @@
 """The settings of heartbeats, subagents, cron and webhooks."""
 
 from datetime import timedelta
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -57,8 +57,34 @@ class CronRunLog(Section, frozen=True):
 class CronSettings(OnSwitch, frozen=True):
     max_concurrent_runs: Positive = 8
     store: str | None = None
+    webhook_token: Secret | None = None
     retry: CronRetry = CronRetry()
     run_log: CronRunLog = CronRunLog()
+
+
+class HookMatch(Section, frozen=True):
+    path: str = ""
+    source: str = ""
+
+
+class HookMapping(Section, frozen=True):
+    id: str = ""
+    match: HookMatch = HookMatch()
+    action: Literal["agent", "wake"] = "agent"
+    wake_mode: Literal["now", "next-heartbeat"] = "now"
+    text_template: str = ""
+    message_template: str = ""
+    name: str = ""
+    agent_id: str | None = None
+    session_key: str = ""
+    deliver: bool = True
+    channel: str | None = None
+    to: str = ""
+    model: str = ""
+    thinking: str = ""
+    timeout_seconds: Seconds | None = None
+    transform: Any = None
+    """JavaScript of OpenClaw's. It is read so that the mapping is refused, and not run without its filter."""
 
 
 class Hooks(Switch, frozen=True):
@@ -69,3 +95,5 @@ class Hooks(Switch, frozen=True):
     allow_request_session_key: bool = False
     allowed_session_key_prefixes: Names = ()
     allowed_agent_ids: Names | None = None
+    mappings: tuple[HookMapping, ...] = ()
+    presets: Names = ()

@@ -76,9 +76,9 @@ async def open_service(gateway: Gateway, *, keeps_time: bool = True) -> AsyncIte
         gateway.add_methods(*Methods(gateway.engine, automation).all())
         gateway.reports.append(partial(_report, gateway.config))
         if keeps_time and gateway.config.hooks.enabled:
-            from clawtrio.gateway.hooks import hook_routes
+            from clawtrio.gateway.hooks import HookServer
 
-            gateway.add_routes(*hook_routes(gateway, automation))
+            gateway.add_routes(*HookServer(gateway, automation).routes)
         yield
 
 
@@ -132,9 +132,12 @@ class Methods:
         }
 
     async def jobs(self, sender: Sender, params: ListJobs) -> Json:
+        query, agent_id = params.query.strip().lower(), params.agent_id and keys.agent_id(params.agent_id)
+
         def is_wanted(job: Job) -> bool:
-            of_agent = not params.agent_id or agent_of(self._engine.config, job) == keys.agent_id(params.agent_id)
-            return (job.enabled or params.include_disabled) and of_agent and params.query.lower() in job.name.lower()
+            is_named = not query or query in job.name.lower() or query == job.id.lower()
+            is_listed = is_named and (job.enabled or params.include_disabled)
+            return is_listed and (not agent_id or agent_of(self._engine.config, job) == agent_id)
 
         # By age, which no run changes, so that pages fit together.
         found = sorted(filter(is_wanted, self._automation.jobs.by_id.values()), key=lambda job: job.created_at_ms)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Final
 
+from msgspec import convert
+
 from clawtrio import keys
 from clawtrio.automation.cron.job import Delivery, Job, check_served
-from clawtrio.automation.routes import home_session, route_to
-from clawtrio.automation.task import Task
+from clawtrio.automation.routes import check_channel, home_session, route_to
+from clawtrio.automation.task import Command, Task
 from clawtrio.config.resolved import Config
 from clawtrio.engine.choices import checked_level
 from clawtrio.engine.engine import Engine
@@ -15,6 +17,7 @@ from clawtrio.envelope import Route, TurnOptions
 from clawtrio.errors import InvalidRequest
 
 DEFAULT_TIMEOUT_S: Final = 3600
+COMMAND_TIMEOUT_S: Final = 600
 
 
 def home_of(config: Config, job: Job) -> str:
@@ -37,6 +40,8 @@ def session_of(config: Config, job: Job) -> str:
 def check(engine: Engine, job: Job) -> None:
     """Raises what would keep the job from ever running."""
     check_served(job)
+    if job.delivery and job.delivery.mode == "announce":
+        check_channel(engine, job.delivery)
     engine.sessions.key(home_of(engine.config, job))
     agent = engine.config.agent(agent_of(engine.config, job))
     if job.payload.model:
@@ -60,6 +65,8 @@ async def task_for(engine: Engine, job: Job, due_ms: int, not_before_ms: int = 0
     route = await route_to(engine, delivery, home) if announces else Route()
     if not engine.still_has_rights(job.maker, home, route):
         raise InvalidRequest("Whoever made this job no longer has the rights that it was made with.")
+    is_command = payload.kind == "command"
+    usual_timeout_s = COMMAND_TIMEOUT_S if is_command else DEFAULT_TIMEOUT_S
     return Task(
         id=run_id(job, due_ms),
         kind="cron",
@@ -73,10 +80,11 @@ async def task_for(engine: Engine, job: Job, due_ms: int, not_before_ms: int = 0
             lane="main" if job.session_target == "main" else "cron-nested",
             model=payload.model,
             thinking=payload.thinking,
-            timeout_s=DEFAULT_TIMEOUT_S if payload.timeout_seconds is None else payload.timeout_seconds or None,
+            timeout_s=usual_timeout_s if payload.timeout_seconds is None else payload.timeout_seconds or None,
             tools=payload.tools_allow,
             supervised=job.supervised and not job.is_isolated,
         ),
+        command=convert(payload, Command, from_attributes=True) if is_command else None,
         source_id=job.id,
         due_at=not_before_ms,
         fresh=job.is_isolated,

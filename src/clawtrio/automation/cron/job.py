@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Final, Literal
 
@@ -17,12 +18,14 @@ from clawtrio.envelope import Record, Sender
 from clawtrio.errors import InvalidRequest
 
 RunStatus = Literal["ok", "error", "skipped"]
+DeliveryStatus = Literal["delivered", "not-delivered", "unknown"]
 Action = Literal["added", "updated", "removed", "started", "finished"]
 Name = Annotated[str, Meta(max_length=512)]
 Text = Annotated[str, Meta(max_length=100_000)]
 
 OPERATOR: Final = Sender(id="cron", owner=True)
 MAX_BACKOFF_MS: Final = 3_600_000
+_WEB_ADDRESS: Final = r"(?i)https?://[\w.\[\]:-]+(?:[/?][!-~]*)?"
 _NOT_FOR_CALLERS: Final = ("id", "createdAtMs", "updatedAtMs", "state", "maker", "supervised")
 
 
@@ -34,6 +37,10 @@ class Payload(Record, frozen=True, kw_only=True):
     thinking: Name | None = None
     timeout_seconds: Annotated[float, Meta(ge=0, le=10**9)] | None = None
     tools_allow: tuple[str, ...] | None = None
+    argv: tuple[Text, ...] = ()
+    cwd: Text | None = None
+    env: dict[str, Text] | None = None
+    input: Text = ""
 
     @property
     def words(self) -> str:
@@ -42,6 +49,7 @@ class Payload(Record, frozen=True, kw_only=True):
 
 class Delivery(Target, frozen=True, kw_only=True):
     mode: str
+    best_effort: bool = False
 
 
 class JobState(Record, frozen=True, kw_only=True):
@@ -51,6 +59,8 @@ class JobState(Record, frozen=True, kw_only=True):
     last_run_status: RunStatus | None = None
     last_error: str | None = None
     last_duration_ms: int | None = None
+    last_delivery_status: DeliveryStatus | None = None
+    last_delivery_error: str | None = None
     consecutive_errors: int = 0
     runs: int = 0
 
@@ -83,6 +93,11 @@ class Job(Record, frozen=True, kw_only=True):
     def is_isolated(self) -> bool:
         return self.session_target == "isolated"
 
+    @property
+    def is_for_operators(self) -> bool:
+        """Whether it reaches past every rule for tools, so that no model may make or change it."""
+        return self.payload.kind == "command" or bool(self.delivery and self.delivery.mode == "webhook")
+
 
 class Run(Record, frozen=True, kw_only=True, tag_field="action", tag="finished"):
     """A line of a job's history."""
@@ -97,6 +112,8 @@ class Run(Record, frozen=True, kw_only=True, tag_field="action", tag="finished")
     session_key: str | None = None
     summary: str | None = None
     error: str | None = None
+    delivery_status: DeliveryStatus | None = None
+    delivery_error: str | None = None
 
 
 class Change(Struct, frozen=True, rename="camel"):
@@ -116,9 +133,9 @@ def read_job(written: Mapping[str, Any]) -> Job:
         if schedule.setdefault("kind", kind) == "every":
             schedule.setdefault("anchorMs", fields.get("updatedAtMs"))
     if isinstance(payload, dict):
-        is_event = payload.setdefault("kind", "agentTurn" if "message" in payload else "systemEvent") == "systemEvent"
-        fields.setdefault("sessionTarget", "main" if is_event else "isolated")
-        fields["name"] = fields.get("name") or title_from(str(payload.get("message") or payload.get("text") or ""))
+        kind = "agentTurn" if "message" in payload else "command" if "argv" in payload else "systemEvent"
+        fields.setdefault("sessionTarget", "main" if payload.setdefault("kind", kind) == "systemEvent" else "isolated")
+        fields["name"] = fields.get("name") or title_from(str(payload.get("message") or payload.get("text") or kind))
     if isinstance(delivery := fields.get("delivery"), dict):
         delivery.setdefault("mode", "announce")
     try:
@@ -136,19 +153,29 @@ def patched(job: Job, patch: Mapping[str, Any], now_ms: int) -> Job:
     fields = msgspec.to_builtins(job)
     for name, value in _settable(patch).items():
         merges = name in ("payload", "delivery") and isinstance(value, dict)
-        if merges and name == "payload" and value.keys() & {"text", "message"}:
-            value = {"text": None, "message": None, **value}
+        if merges and name == "payload" and value.keys() & {"text", "message", "argv"}:
+            value = {"text": None, "message": None, "argv": None, **value}
+        elif merges and name == "delivery" and job.delivery and "mode" in value:
+            # `to` is a URL in one mode and a chat in the others.
+            merges = (value["mode"] == "webhook") == (job.delivery.mode == "webhook")
         fields[name] = {**fields.get(name, {}), **value} if merges else value
     return read_job({**fields, "updatedAtMs": now_ms})
 
 
 def check_served(job: Job) -> None:
-    if job.payload.kind not in ("systemEvent", "agentTurn") or not job.payload.words:
-        raise InvalidRequest("A payload is of the kind systemEvent (with `text`) or agentTurn (with `message`).")
+    payload = job.payload
+    if not {"systemEvent": payload.words, "agentTurn": payload.words, "command": payload.argv}.get(payload.kind):
+        raise InvalidRequest(
+            "A payload is of the kind systemEvent (`text`), agentTurn (`message`) or command (`argv`)."
+        )
+    if payload.kind == "command" and not job.is_isolated:
+        raise InvalidRequest("The sessionTarget of a command is isolated.")
     if job.session_target not in ("main", "isolated", "current") and not job.session_target.startswith("session:"):
         raise InvalidRequest("sessionTarget is main, isolated, current or session:<key>.")
-    if job.delivery and job.delivery.mode not in ("announce", "none"):
-        raise InvalidRequest("delivery.mode is announce or none.")
+    if job.delivery and job.delivery.mode not in ("announce", "webhook", "none"):
+        raise InvalidRequest("delivery.mode is announce, webhook or none.")
+    if job.delivery and job.delivery.mode == "webhook" and not _is_web_address(job.delivery.to):
+        raise InvalidRequest("A webhook's delivery.to is an http:// or https:// URL in ASCII, without a password.")
     if job.trigger:
         raise InvalidRequest("Trigger scripts are not served.")
 
@@ -177,6 +204,8 @@ def state_after(state: JobState, run: Run) -> JobState:
         last_run_status=run.status,
         last_error=run.error,
         last_duration_ms=run.duration_ms,
+        last_delivery_status=run.delivery_status,
+        last_delivery_error=run.delivery_error,
         consecutive_errors={"ok": 0, "error": state.consecutive_errors + 1}.get(run.status, state.consecutive_errors),
         runs=state.runs + 1,
     )
@@ -191,6 +220,10 @@ def due_after_errors(natural: int | None, now_ms: int, errors: int, may_retry: b
         return natural
     again = now_ms + retry.backoff_ms[min(errors, len(retry.backoff_ms)) - 1]
     return min(natural or again, again)
+
+
+def _is_web_address(to: object) -> bool:
+    return bool(re.fullmatch(_WEB_ADDRESS, str(to).strip(), re.ASCII))
 
 
 def _settable(spec: Mapping[str, Any]) -> dict[str, Any]:

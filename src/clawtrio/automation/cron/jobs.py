@@ -98,11 +98,15 @@ class Jobs:
         runs = msgspec.convert(await self._records.all(f"cron-run:{job_id}"), dict[str, Run])
         return sorted(runs.values(), key=lambda run: run.ts, reverse=True)
 
+    def awaiting(self, run: Run) -> Job | None:
+        """The run's job, unless that is gone or has the run in its history."""
+        job = self.by_id.get(run.job_id)
+        return job if job and run.run_id.startswith(run_prefix(job)) else None
+
     async def record(self, run: Run, may_retry: bool = False) -> None:
         """Take a run into its job's history and state, once, and work out what is next."""
         async with self._changing:
-            job = self.by_id.get(run.job_id)
-            if job is None or not run.run_id.startswith(run_prefix(job)):
+            if (job := self.awaiting(run)) is None:
                 return
             await self._records.put(f"cron-run:{job.id}", str(job.state.runs % self._settings.run_log.keep_lines), run)
             job = structs.replace(job, state=state_after(job.state, run))

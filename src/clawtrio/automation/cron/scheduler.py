@@ -165,7 +165,13 @@ class Scheduler:
 
     async def _conclude(self, entry: OpenTask) -> None:
         run = run_of(entry.state)
-        await self.jobs.record(run, may_retry=entry.state.status == "failed" and not entry.may_have_acted)
+        if job := self.jobs.awaiting(run):
+            from clawtrio.automation.cron.delivery import deliver
+
+            reply = entry.outcome.text if entry.outcome and entry.outcome.status == "answered" else ""
+            run = await deliver(self._engine, job, entry.task, run, reply)
+            may_retry = entry.state.status == "failed" and not entry.may_have_acted
+            await patiently(partial(self.jobs.record, run, may_retry))  # Or a full disk would have it delivered again.
         if self._running.get(run.job_id) == run.run_id:
             del self._running[run.job_id]
         self._wake_for(run.job_id)

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Final, Literal
 
+import trio
 from msgspec import Meta, structs, to_builtins
 
 from clawtrio.automation import rights
@@ -11,7 +12,7 @@ from clawtrio.automation.cron.scheduler import Scheduler
 from clawtrio.clock import iso_time
 from clawtrio.config.policy import matches
 from clawtrio.engine.engine import Engine
-from clawtrio.envelope import Sender
+from clawtrio.envelope import Route, Sender
 from clawtrio.errors import ToolError
 from clawtrio.tools.api import ToolContext
 from clawtrio.tools.function import builtin_tool
@@ -20,6 +21,8 @@ from clawtrio.tools.schema import UNLISTED
 MAX_LISTED: Final = 100
 MAX_RUNS: Final = 10
 MAX_JOBS_OF_A_GUEST: Final = 20
+
+_FOR_OPERATORS: Final = "Only an operator can make, change or run a job that has a command or a webhook."
 
 Spec = dict[str, Any]
 _JOB: Final = Meta(
@@ -44,25 +47,31 @@ class CronTool:
         include_disabled: Annotated[bool, UNLISTED] = True,
     ) -> object:
         """Schedule reminders and recurring work. Results come to this chat."""
-        own = [each for each in self._jobs.by_id.values() if self._may_manage(context, each)]
         if action == "list":
-            return [_brief(each) for each in own if each.enabled or include_disabled][:MAX_LISTED] or "No jobs."
+            own = [each for each in await self._own(context) if each.enabled or include_disabled]
+            more = [f"And {len(own) - MAX_LISTED} more."] * (len(own) > MAX_LISTED)
+            return [*map(_brief, own[:MAX_LISTED]), *more] or "No jobs."
         if action == "add":
-            if not context.message.sender.owner and len(own) >= MAX_JOBS_OF_A_GUEST:
+            if not context.message.sender.owner and len(await self._own(context)) >= MAX_JOBS_OF_A_GUEST:
                 raise ToolError(f"This chat has {MAX_JOBS_OF_A_GUEST} jobs already.")
             spec = self._from_here(context, job or {})
             spec = self._limited(context, spec, new_job(spec, "new", 0))
             return _brief(await self._jobs.add(spec, _maker(context), supervised=context.message.options.supervised))
-        found = next((each for each in own if each.id == (job_id or id_).strip()), None)
-        if found is None:
+        found = self._jobs.by_id.get((job_id or id_).strip())
+        if found is None or not self._may_manage(context, found):
             raise ToolError("`jobId` must be the id of a job that `list` shows.")
         return await self._on_job(context, action, found, patch or job or {})
 
     async def _on_job(self, context: ToolContext, action: str, job: Job, patch: Spec) -> object:
         if action == "get":
-            return {name: value for name, value in to_builtins(self._scheduler.shown(job)).items() if name != "maker"}
+            hidden = ("maker", "payload", "delivery") if job.is_for_operators else ("maker",)  # They may hold keys.
+            return {
+                name: value for name, value in to_builtins(self._scheduler.shown(job)).items() if name not in hidden
+            }
         if action == "runs":
             return (await self._scheduler.runs(job.id))[:MAX_RUNS] or "It has not run yet."
+        if job.is_for_operators:
+            raise ToolError(_FOR_OPERATORS)
         if action == "remove":
             return {"removed": await self._jobs.remove(job.id)}
         if action == "run":
@@ -73,6 +82,14 @@ class CronTool:
         # A guest's words must not gain the owner's rights because the owner has changed something else.
         maker = job.maker if context.message.sender.owner > job.maker.owner else _maker(context)
         return _brief(await self._jobs.update(job.id, patch, maker))
+
+    async def _own(self, context: ToolContext) -> list[Job]:
+        own = []
+        for count, job in enumerate(list(self._jobs.by_id.values()), 1):
+            own += [job] * self._may_manage(context, job)
+            if count % 500 == 0:
+                await trio.lowlevel.checkpoint()
+        return own
 
     def _may_manage(self, context: ToolContext, job: Job) -> bool:
         sender = context.message.sender
@@ -85,7 +102,7 @@ class CronTool:
         if not isinstance(given, dict):
             raise ToolError("`delivery` must be an object.")
         names_a_chat = given.get("to") or given.get("channel") not in (None, "", "last", message.route.channel)
-        here = {} if names_a_chat else {"channel": message.route.channel, **to_builtins(message.route)}
+        here = {} if names_a_chat else {"channel": _chat_of(context).channel, **to_builtins(_chat_of(context))}
         return {
             **spec,
             "agentId": spec.get("agentId") or context.agent_id,
@@ -95,6 +112,8 @@ class CronTool:
 
     def _limited(self, context: ToolContext, spec: Spec, job: Job) -> Spec:
         """Refuse what reaches beyond the caller, and keep the job to the caller's tools."""
+        if job.is_for_operators:
+            raise ToolError(_FOR_OPERATORS)
         config, message = self._config, context.message
         key, home = session_of(config, job), home_of(config, job)
         if agent_of(config, job) != context.agent_id:
@@ -105,13 +124,17 @@ class CronTool:
             raise ToolError("tools.sessions.visibility does not let you use another session.")
         if not message.sender.owner:
             chat = job.delivery and (job.delivery.channel, job.delivery.to, job.delivery.account_id)
-            route = message.route
+            route = _chat_of(context)
             if is_elsewhere or home != message.session_key or chat != (route.channel, route.to, route.account_id):
                 raise ToolError("A guest's job runs for this chat, and answers here.")
         tools = context.tools if key == message.session_key else rights.handed_on(config, context, context.agent_id)
         wanted = job.payload.tools_allow
         names = [tool.name for tool in tools if wanted is None or matches(wanted, tool.name, tool.groups)]
         return {**spec, "payload": {**(spec.get("payload") or {}), "toolsAllow": names}}
+
+
+def _chat_of(context: ToolContext) -> Route:
+    return context.message.route if context.message.route.to else Route()
 
 
 def _maker(context: ToolContext) -> Sender:

@@ -1,0 +1,55 @@
+"""A task that runs an operator's program in place of a turn. What the program prints is its reply."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+
+import trio
+
+from clawtrio import keys
+from clawtrio.automation.task import Task
+from clawtrio.config.resolved import Config
+from clawtrio.context.silence import SilenceFilter
+from clawtrio.envelope import Status
+from clawtrio.tools.family import Family
+from clawtrio.tools.output import Output
+from clawtrio.tools.program import RpcClosed, open_program
+from clawtrio.tools.secrets import Secrets
+
+
+async def run_command(config: Config, task: Task) -> tuple[Status, str]:
+    """How it ended, with its reply or the reason for having none."""
+    assert task.command
+    workspace = config.agent(keys.agent_of(task.session_key, config.default_agent)).workspace
+    secrets = Secrets(config)
+    await secrets.refresh()
+    output, env = Output(secrets.values), secrets.child_environment() | (task.command.env or {})
+    try:
+        await trio.Path(workspace).mkdir(parents=True, exist_ok=True)
+        folder = workspace / await trio.Path(task.command.cwd or "").expanduser()
+        with trio.move_on_after(task.options.timeout_s or math.inf) as limit:
+            async with open_program(task.command.argv, env=env, cwd=folder, marker=_marker(config, task)) as program:
+                await program.send(task.command.input.encode())
+                program.end_input()
+                await program.follow(output.add, linger_s=math.inf)
+    except (RpcClosed, OSError) as error:
+        return "failed", str(error)
+    if limit.cancelled_caught:
+        return "aborted", "timeout"
+    if program.process.returncode:
+        return "failed", secrets.masked(program.ending)
+    output.add(b"")
+    silence = SilenceFilter()
+    reply = (silence.feed(output.since(0)) + silence.finish()).strip()
+    return "answered" if reply else "silent", reply
+
+
+async def end_survivors(config: Config, task: Task) -> tuple[Status, str]:
+    """For a command from before a restart, which may have acted."""
+    await Family(None, _marker(config, task)).end()
+    return "failed", "The gateway stopped before the command had ended. It was not run again."
+
+
+def _marker(config: Config, task: Task) -> str:
+    return hashlib.sha256(f"{config.state_dir} {task.id}".encode()).hexdigest()[:24]

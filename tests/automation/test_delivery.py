@@ -1,0 +1,181 @@
+"""What becomes of a job's result: in a chat, at a webhook, and from a command."""
+
+import json
+
+import pytest
+import trio
+
+from clawtrio.automation.cron import delivery
+from clawtrio.errors import DeliveryError, InvalidRequest, ModelError
+from clawtrio.testing import call
+from clawtrio.tools.secrets import MASK
+from tests.support.background import CHAT, MINUTE_MS, TO_CHAT
+from tests.support.world import MAIN
+from tests.tools.harness import running, until
+
+HOUR_MS = 60 * MINUTE_MS
+TOKEN = "for-the-webhook"
+UNUSED_URL = "http://127.0.0.1/never-called"
+
+
+async def run_once(world, job):
+    task = await world.automation.cron.run_now(job.id)
+    await world.automation.tasks.open[task].done.wait()
+    return (await world.automation.cron.runs(job.id))[0]
+
+
+@pytest.mark.parametrize("target", [{"channel": "Telegram", "to": 5}, {"to": "telegram:5"}, {"channel": "tpyo"}])
+async def test_a_job_for_a_channel_that_is_not_configured_is_refused(world, target):
+    await world.start()
+    with pytest.raises(InvalidRequest, match=r"is not configured\. Those that are: chat"):
+        await world.add_job(delivery=target)
+    job = await world.add_job()
+    with pytest.raises(InvalidRequest, match="is not configured"):
+        await world.automation.jobs.update(job.id, {"delivery": target})
+
+
+@pytest.mark.parametrize(
+    ("target", "status", "complaint"),
+    [
+        ({}, "error", "The channel gone is not configured"),
+        ({"bestEffort": True}, "ok", "The channel gone is not configured"),
+        ({"channel": "chat"}, "error", "No chat is known"),
+    ],
+)
+async def test_a_run_whose_reply_has_nowhere_to_go_says_so_and_is_not_repeated(world, target, status, complaint):
+    await world.start()
+    await world.engine.sessions.annotate(MAIN, {"lastChannel": "gone", "lastTo": "5"})
+    world.model.steps += ["the report"]
+    job = await world.add_job(HOUR_MS, delivery=target)
+    await trio.sleep(3601)
+    assert not await world.maybe_call(600)
+    state = world.automation.jobs.get(job.id).state
+    assert (state.runs, state.last_run_status, state.last_delivery_status) == (1, status, "not-delivered")
+    assert complaint in state.last_delivery_error
+
+
+async def test_a_reply_that_waits_in_the_outbox_is_noted(world):
+    async def down(_):
+        raise DeliveryError("It is down.")
+
+    await world.start()
+    world.engine.add_channel("down", down)
+    world.model.steps += ["the report"]
+    run = await run_once(world, await world.add_job(HOUR_MS, delivery={"channel": "down", "to": "5"}))
+    assert (run.status, run.delivery_status) == ("ok", "unknown")
+    assert "left in the outbox" in run.delivery_error
+
+
+@pytest.fixture
+async def webhook(nursery, monkeypatch):
+    """Answers with its `statuses` in turn. None is no answer."""
+
+    async def serve(stream):
+        received = b""
+        while not received.endswith(b"}}"):
+            received += await stream.receive_some()
+        head, _, body = received.partition(b"\r\n\r\n")
+        serve.requests.append((head.decode(), json.loads(body)))
+        if (status := serve.statuses.pop(0)) is None:
+            await trio.sleep_forever()
+        await stream.send_all(b"HTTP/1.1 %d X\r\nlocation: /moved\r\nconnection: close\r\n\r\n" % status)
+
+    monkeypatch.setattr(delivery, "POST_PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr(delivery, "POST_TIMEOUT_S", 1)
+    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    nursery.start_soon(trio.serve_listeners, serve, listeners)
+    serve.requests, serve.statuses = [], []
+    serve.delivery = {"mode": "webhook", "to": f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}/in?k=1"}
+    return serve
+
+
+async def test_a_webhook_gets_each_whole_reply_and_each_failure(real_time_world, webhook):
+    world = real_time_world
+    await world.start({"cron": {"webhookToken": TOKEN}})
+    world.model.steps += ["é" * 5000, "NO_REPLY", ModelError("No.", "bad_request")]
+    webhook.statuses += [503, None, 204, 200]
+    job = await world.add_job(HOUR_MS, name="Report", delivery=webhook.delivery)
+    runs = [await run_once(world, job) for _ in range(3)]
+    assert [(run.status, run.delivery_status) for run in runs] == [
+        ("ok", "delivered"),
+        ("ok", None),
+        ("error", "delivered"),
+    ]
+    *tries, (_, failure) = webhook.requests
+    assert tries == [tries[0]] * 3
+    head, body = tries[0]
+    assert head.startswith("POST /in?k=1 ")
+    assert {f"authorization: Bearer {TOKEN}", f"idempotency-key: {runs[0].run_id}"} <= set(head.split("\r\n"))
+    assert (body["action"], body["jobId"], body["job"]["name"]) == ("finished", job.id, "Report")
+    assert (body["status"], body["summary"]) == ("ok", "é" * 5000)
+    assert (failure["status"], "summary" in failure, "No." in failure["error"]) == ("error", False, True)
+    assert not world.delivered
+    assert not await world.engine.sessions.get(MAIN)
+
+
+@pytest.mark.parametrize("statuses", [[404], [307], [500, 429, 502]])
+async def test_a_webhook_that_refuses_fails_the_run(real_time_world, webhook, statuses):
+    await real_time_world.start()
+    real_time_world.model.steps += ["the report"]
+    webhook.statuses += statuses
+    run = await run_once(real_time_world, await real_time_world.add_job(HOUR_MS, delivery=webhook.delivery))
+    assert (run.status, run.delivery_status, len(webhook.requests)) == ("error", "not-delivered", len(statuses))
+    assert f"status {statuses[-1]}" in run.error
+
+
+@pytest.mark.parametrize(
+    "special", [{"delivery": {"mode": "webhook", "to": UNUSED_URL}}, {"payload": {"argv": ["pwd"]}}]
+)
+async def test_no_model_makes_changes_or_reads_a_webhook_or_a_command(world, special):
+    await world.start()
+    spec = {"schedule": {"everyMs": HOUR_MS}, "payload": {"message": "look"}}
+    theirs, plain = await world.add_job(HOUR_MS, **special), await world.add_job(HOUR_MS, enabled=False)
+    patch = {**special, "payload": {"kind": "command", "argv": ["pwd"]}} if "payload" in special else special
+    for arguments in (
+        {"action": "add", "job": spec | special},
+        {"action": "update", "jobId": plain.id, "patch": patch},
+        {"action": "update", "jobId": theirs.id, "patch": {"schedule": {"everyMs": 1000}}},
+        {"action": "run", "jobId": theirs.id},
+        {"action": "remove", "jobId": theirs.id},
+    ):
+        assert "Only an operator" in await world.use("cron", **arguments)
+    assert not (await world.use("cron", action="get", jobId=theirs.id)).keys() & {"payload", "delivery"}
+    await world.automation.cron.run_now(plain.id)  # Its turn has the operator as its sender.
+    (await world.next_call()).answer(asked := call("cron", action="add", job=spec | special))
+    assert "Only an operator" in (await world.result_of(asked)).news
+    assert world.automation.jobs.get(theirs.id) == theirs
+    assert len(world.automation.jobs.by_id) == 2
+
+
+def shell(command, **more):
+    return {"payload": {"argv": ["sh", "-c", command], **more}, "delivery": TO_CHAT}
+
+
+async def test_what_a_command_prints_is_its_reply_and_a_failure_is_told_once(real_time_world):
+    world = real_time_world
+    await world.start({"cron": {"webhookToken": TOKEN}})
+    job = await world.add_job(HOUR_MS, **shell('cat; echo "$A" "${PWD##*/}"', env={"A": TOKEN}, input="in "))
+    assert (await run_once(world, job)).status == "ok"
+    await world.automation.jobs.update(job.id, shell("echo NO_REPLY"))
+    assert (await run_once(world, job)).status == "ok"
+    await world.automation.jobs.update(job.id, {"name": "Check", **shell("echo half; echo why >&2; exit 3")})
+    assert [(await run_once(world, job)).error for _ in range(2)] == ["It exited with code 3. why"] * 2
+    told = "⚠️ The job 'Check' failed. It exited with code 3. why"
+    assert world.delivered == [(CHAT, f"in {MASK} workspace"), (CHAT, told)]
+    assert not world.model.requests
+
+
+@pytest.mark.parametrize(("how", "status"), [("timeout", "timed_out"), ("cancel", "cancelled"), ("restart", "failed")])
+async def test_a_command_is_ended_with_its_children_and_never_run_twice(real_time_world, tmp_path_factory, how, status):
+    world, pids = real_time_world, tmp_path_factory.mktemp("command") / "pids"
+    await world.start()
+    command = shell(f"sleep 60 & echo $! >> {pids}; wait", timeoutSeconds=1 if how == "timeout" else 0)
+    task = await world.automation.cron.run_now((await world.add_job(HOUR_MS, **command)).id)
+    await until(lambda: pids.exists() and pids.read_text())
+    if how == "cancel":
+        assert await world.automation.tasks.cancel(task)
+    if how == "restart":
+        await world.restart()
+    await until(lambda: not world.automation.tasks.open)
+    assert (await world.automation.tasks.get(task)).status == status
+    assert [running(int(pid)) for pid in pids.read_text().split()] == [False]
