@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from itertools import islice, takewhile
 from typing import Final
@@ -16,6 +17,10 @@ from clawtrio.transcript.usage import Totals, UsageTotals
 
 PREVIEW_CHARS: Final = 120
 _LINES_SEARCHED_FOR_TITLE: Final = 20
+
+
+def session_id_of(file_name: str) -> str:
+    return re.sub(r"^\d{4}-[\dTZ-]+_|(-topic-.*)?\.jsonl.*$", "", file_name)
 
 
 def preview(message: Json, max_chars: int = PREVIEW_CHARS) -> str:
