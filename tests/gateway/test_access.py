@@ -145,6 +145,20 @@ async def test_guessing_locks_out_the_guesser_on_both_ways_in(serve):
     await served.connect()
 
 
+async def test_a_guesser_elsewhere_gets_no_fresh_count_by_naming_a_proxy():
+    guard = Access(GatewaySettings(), SharedSecret("token", TOKEN), loopback_only=False)
+    for n in range(10):
+        with pytest.raises(WrongSecret):
+            guard.check_secret(Peer("192.0.2.7"), [f"guess-{n}"])
+    with pytest.raises(WrongSecret, match="too many"):
+        guard.check_secret(Peer.of("192.0.2.7", PROXIED), [TOKEN])
+
+
+def test_a_name_that_begins_like_loopback_is_not_loopback():
+    names = ("127.0.0.1", "127.8.9.1", "::1", "127.example", "127.0.0.1.example", "0.0.0.0")
+    assert list(map(access.is_loopback, names)) == [True] * 3 + [False] * 3
+
+
 async def test_failures_and_lockouts_expire_and_their_table_is_bounded(autojump_clock, monkeypatch):
     monkeypatch.setattr(access, "MAX_WATCHED_ADDRESSES", 5)
     door = Access(GatewaySettings(), SharedSecret("token", TOKEN), loopback_only=True)

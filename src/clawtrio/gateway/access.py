@@ -31,7 +31,8 @@ class Peer(Struct, frozen=True):
 
     @classmethod
     def of(cls, address: str, headers: Mapping[str, str]) -> Peer:
-        return cls(address, any(name.startswith(_PROXY_HEADERS) for name in headers))
+        """Only on loopback do headers matter. Elsewhere they would give a guesser a second count."""
+        return cls(address, is_loopback(address) and any(name.startswith(_PROXY_HEADERS) for name in headers))
 
     @property
     def is_local(self) -> bool:
@@ -40,7 +41,7 @@ class Peer(Struct, frozen=True):
 
 
 def is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address == "::1"
+    return address == "::1" or bool(re.fullmatch(r"127(\.\d+){3}", address))
 
 
 class WrongSecret(ClawtrioError):
