@@ -6,8 +6,9 @@ import pytest
 import trio
 from prometheus_client.parser import text_string_to_metric_families
 
+from clawtrio.envelope import QueueOptions
 from clawtrio.errors import ModelError
-from clawtrio.gateway import pages
+from clawtrio.gateway import completions, pages
 from clawtrio.gateway.completions import _Said
 from clawtrio.gateway.front import HttpError, json_response
 from clawtrio.gateway.hub import HttpRoute, Method
@@ -165,6 +166,39 @@ async def test_two_requests_to_one_session_each_get_their_own_answer(serve):
         held.answer("A")
         (await served.model.next_call()).answer("NO_REPLY")
     assert answers == {"a": "A", "b": ""}
+
+
+async def test_a_quiet_stream_is_kept_alive_and_still_tells_of_a_failure(serve, monkeypatch):
+    monkeypatch.setattr(completions, "KEEP_ALIVE_S", 0.01)
+    served, received = await serve(COMPLETIONS), b""
+    async with await served.stream() as socket:
+        await socket.send_all(served.request_bytes("POST", PATH, question(stream=True)))
+        with trio.fail_after(5):
+            while received.count(b": working\n\n") < 2:
+                received += await socket.receive_some()
+        (await served.model.next_call()).answer(ModelError("No credit.", "bad_request"))
+        async for piece in socket:
+            received += piece
+    assert b"No credit." in received
+
+
+async def test_what_openais_libraries_send_back_and_leave_empty_is_taken(serve):
+    served = await serve(COMPLETIONS, ScriptedModel('{"n": 1}'))
+    declined = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}], "tool_calls": None}
+    form = {"type": "json_schema", "json_schema": {"name": "count", "schema": {"required": ["n"]}}}
+    asked = question(response_format=form, stream_options={"include_usage": None}, temperature=None)
+    reply = await served.http("POST", PATH, {**asked, "messages": [declined, *asked["messages"]]})
+    assert reply.json["choices"][0]["message"]["content"] == '{"n": 1}'
+    assert '{"required":["n"]}' in served.model.requests[0].system
+
+
+async def test_a_full_queue_refuses_the_new_request_and_not_one_that_waits(serve):
+    served = await serve({**COMPLETIONS, "messages": {"queue": {"cap": 1}}})
+    for text in ("runs", "waits"):
+        await served.engine.submit("shared", text, queue=QueueOptions(mode="followup"))
+    with trio.fail_after(5):
+        reply = await served.http("POST", PATH, question(), {"x-openclaw-session-key": "shared"})
+    assert reply.status == 429
 
 
 async def test_bad_completion_requests_say_why(serve):

@@ -27,6 +27,7 @@ from clawtrio.gateway.views import explanation
 from clawtrio.jsontext import decode_json
 from clawtrio.nursery import open_plain_nursery
 
+KEEP_ALIVE_S: Final = 15
 _MODEL_NAME: Final = re.compile(r"(?:openclaw|clawtrio)(?:[/:](.+))?|agent:(.+)", re.IGNORECASE)
 # OpenAI's clients repeat a request that fails with a 5xx, and the turn's tools may already have run.
 _NO_RETRY: Final = {"x-should-retry": "false"}
@@ -38,7 +39,7 @@ class _ImageUrl(Struct):
 
 class _Part(Struct):
     type: str
-    text: str = ""
+    text: str | None = None
     image_url: _ImageUrl | str | None = None
 
 
@@ -56,7 +57,25 @@ class _Message(Struct):
 
 
 class _StreamOptions(Struct):
-    include_usage: bool = False
+    include_usage: bool | None = None
+
+
+class _Schema(Struct):
+    schema: Json | None = None
+
+
+class _Format(Struct):
+    type: str = "text"
+    json_schema: _Schema | None = None
+
+    @property
+    def instruction(self) -> str:
+        """The agent's model may be any, so the format is asked for in words."""
+        if self.type == "text":
+            return ""
+        schema = self.json_schema and self.json_schema.schema
+        shape = f" It must fit this JSON Schema: {msgspec.json.encode(schema).decode()}" if schema else ""
+        return f"A program reads your reply. Write one JSON object, with no code fence and no other text.{shape}"
 
 
 class _Request(Struct):
@@ -68,6 +87,7 @@ class _Request(Struct):
     n: int | None = None
     tool_choice: Any = None
     reasoning_effort: str | None = None
+    response_format: _Format | None = None
 
 
 @asynccontextmanager
@@ -146,7 +166,8 @@ async def _post(gateway: Gateway, exchange: Exchange, request: _Request) -> Turn
     name = f"openai-user:{request.user}" if request.user else f"openai:{uuid.uuid4()}"
     key = full_key(engine, headers.get("x-openclaw-session-key") or name, agent_id)
 
-    system = [message for message in request.messages if message.role in ("system", "developer")]
+    system = [message.text for message in request.messages if message.role in ("system", "developer")]
+    system.append((request.response_format or _Format()).instruction)
     chat = [message for message in request.messages if message.role not in ("system", "developer")]
     news_from = max((at + 1 for at, message in enumerate(chat) if message.role != "user"), default=0)
     if news_from == len(chat):
@@ -161,11 +182,11 @@ async def _post(gateway: Gateway, exchange: Exchange, request: _Request) -> Turn
         images=images,
         sender=Sender(id=f"connection:{uuid.uuid4()}", owner=True, admin=True, approver=True),
         options=TurnOptions(
-            instructions="\n\n".join(message.text for message in system) or None,
+            instructions="\n\n".join(filter(None, system)) or None,
             model=headers.get("x-openclaw-model"),
             thinking="off" if request.reasoning_effort == "none" else request.reasoning_effort,
         ),
-        queue=QueueOptions(mode="followup"),
+        queue=QueueOptions(mode="followup", drop="new"),
         commands=False,
     )
 
@@ -177,7 +198,7 @@ def _recap(earlier: Sequence[_Message]) -> str:
 
 def _uploads(messages: Sequence[_Message]) -> list[Upload]:
     uploads = []
-    for part in (part for message in messages for part in message.parts if part.type != "text"):
+    for part in (part for message in messages for part in message.parts if part.type not in ("text", "refusal")):
         url = part.image_url.url if isinstance(part.image_url, _ImageUrl) else part.image_url or ""
         if not url.startswith("data:image/") or url.startswith("data:image/svg"):
             raise InvalidRequest("A message holds text, and images as data: URLs. The gateway fetches nothing.")
@@ -198,7 +219,10 @@ def _usage(outcome: Outcome) -> Json:
 
 
 async def _stream(exchange: Exchange, turn: Turn, head: Json, with_usage: bool) -> None:
-    """The response begins with the first text, so that an early failure still gets its own status."""
+    """The response begins with the first text, so that an early failure still gets its own status.
+
+    While tools work, comments keep proxies and clients from giving up, and from sending the request again.
+    """
 
     def event(**fields: object) -> bytes:
         return b"data: %b\n\n" % msgspec.json.encode({**head, "object": "chat.completion.chunk", **fields})
@@ -206,14 +230,24 @@ async def _stream(exchange: Exchange, turn: Turn, head: Json, with_usage: bool) 
     def chunk(finish_reason: str | None = None, **delta: str) -> bytes:
         return event(choices=[{"index": 0, "delta": delta, "finish_reason": finish_reason}])
 
+    quiet_from_s = trio.current_time()
+
     async def send(data: bytes, last: bool = False) -> None:
+        nonlocal quiet_from_s
+        quiet_from_s = trio.current_time()
         opening = b"" if exchange.has_begun_response else chunk(role="assistant", content="")
         await exchange.stream(opening + data, "text/event-stream", last=last)
 
-    said = _Said()
+    said, happenings = _Said(), turn.events()
     try:
-        async for happening in turn.events():
-            if isinstance(happening, events.TextReset):
+        while True:
+            with trio.move_on_at(quiet_from_s + KEEP_ALIVE_S) as wait:
+                happening = await anext(happenings, None)
+            if wait.cancelled_caught:
+                await send(b": working\n\n")
+            elif happening is None:
+                break
+            elif isinstance(happening, events.TextReset):
                 said.rewind(happening.text)
             elif isinstance(happening, events.TextDelta) and (text := said.add(happening.text)):
                 await send(chunk(content=text))
