@@ -55,23 +55,31 @@ class EventParser:
         self._name = "message"
         self._id: str | None = None
 
-    def feed(self, chunk: bytes) -> list[Event]:
+    def split(self, chunk: bytes) -> list[bytes]:
+        """The lines that the chunk completes."""
         *lines, rest = chunk.split(b"\n")
         if lines and self._unfinished_line:
             lines[0] = bytes(self._unfinished_line) + lines[0]
             self._unfinished_line.clear()
         self._unfinished_line += rest
+        self._check_size()
+        return lines
+
+    def feed(self, chunk: bytes) -> list[Event]:
         events = []
-        for line in lines:
+        for line in self.split(chunk):
             if line and line != b"\r":
                 self._read_field(line)
                 continue
             if self._data:
                 events.append(Event(b"\n".join(self._data), self._name, self._id))
             self._data, self._size, self._name = [], 0, "message"
+        self._check_size()
+        return events
+
+    def _check_size(self) -> None:
         if self._size + len(self._unfinished_line) > MAX_EVENT_BYTES:
             raise TooLarge(f"A server-sent event is larger than {MAX_EVENT_BYTES >> 20} MiB")
-        return events
 
     def _read_field(self, line: bytes) -> None:
         field, _, value = line.removesuffix(b"\r").partition(b":")
@@ -117,6 +125,13 @@ class Response:
             if events := self._parser.feed(chunk):
                 return events
         return self._parser.feed(b"\n\n")  # Some servers leave out the blank line after their last event.
+
+    async def receive_lines(self) -> list[Event]:
+        """The same for a body with one event on each line."""
+        while chunk := await self.receive_some():
+            if lines := self._parser.split(chunk):
+                return [Event(line) for line in lines]
+        return [Event(line) for line in self._parser.split(b"\n") if line]
 
     async def skip_rest(self) -> None:
         """Let the connection be used again if the body ends sooner than a new connection could be made."""

@@ -1,4 +1,4 @@
-"""What holds for all four APIs, each against its strict fake."""
+"""What holds for every API, each against its strict fake."""
 
 import base64
 import json
@@ -13,6 +13,7 @@ import trio
 from clawtrio.errors import ModelError
 from clawtrio.messages import AssistantMessage, Image, Text, Thinking, ToolResult, UserMessage, text_of
 from tests.support.asking import NOW_MS, WEATHER, open_asker
+from tests.support.model_rules import OLLAMA
 from tests.support.model_servers import API_KEY, APIS, GEMINI, open_model_server
 
 
@@ -33,7 +34,7 @@ def stored(message):
     return msgspec.json.decode(msgspec.json.encode(message), type=AssistantMessage)
 
 
-@pytest.fixture(params=APIS)
+@pytest.fixture(params=[*APIS, OLLAMA])
 def api(request):
     return request.param
 
@@ -58,8 +59,11 @@ async def test_text_is_streamed_counted_and_priced(server, ask, api):
     assert [delta.text for delta in ask.deltas] == ["Mer", "haba\u2028", "🌍"]
     assert (text_of(answer.content), answer.stop_reason, answer.timestamp) == ("Merhaba\u2028🌍", "stop", NOW_MS)
     assert (answer.api, answer.provider, answer.model) == (api, "fake", "m")
-    assert msgspec.structs.astuple(answer.usage)[:5] == (600, 7, 400, 0, 1007)
-    assert msgspec.structs.astuple(answer.usage.cost) == pytest.approx((0.0012, 0.00007, 0.0002, 0, 0.00147))
+    if api == OLLAMA:  # It does not say what was cached.
+        assert msgspec.structs.astuple(answer.usage)[:5] == (1000, 7, 0, 0, 1007)
+    else:
+        assert msgspec.structs.astuple(answer.usage)[:5] == (600, 7, 400, 0, 1007)
+        assert msgspec.structs.astuple(answer.usage.cost) == pytest.approx((0.0012, 0.00007, 0.0002, 0, 0.00147))
     (call,) = server.calls
     assert (call.system, call.news, call.key) == ("You are helpful.", "Selam", API_KEY)
 
@@ -95,8 +99,8 @@ async def test_images_of_users_and_of_tools_arrive(server, ask):
 
 
 async def test_arguments_that_are_cut_short_are_kept_as_text(server, ask, api):
-    if api == GEMINI:
-        pytest.skip("Gemini sends arguments whole")
+    if api in (GEMINI, OLLAMA):
+        pytest.skip("It sends arguments whole")
 
     async def run_out(call):
         await call.add_tool_call("get_weather", '{"city": "Os')
@@ -191,7 +195,7 @@ async def test_a_conversation_can_change_its_api_at_any_step(server, tmp_path, s
     server.script = anything
     history = [UserMessage("Begin")]
     for _ in range(25):
-        config = server.config(rng.choice(APIS), models=[rng.choice("ab")], reasoning=True)
+        config = server.config(rng.choice([*APIS, OLLAMA]), models=[rng.choice("ab")], reasoning=True)
         async with open_asker(tmp_path, config) as ask:
             answer = stored(await ask(*history, tools=[WEATHER], thinking=rng.choice(["off", "high"])))
         history += [answer, *map(result_of, answer.tool_calls)]

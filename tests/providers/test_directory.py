@@ -130,3 +130,19 @@ async def test_a_missing_key_is_named_and_nothing_is_sent(tmp_path):
         with pytest.raises(ModelError, match=r"There is no API key\. Set ANTHROPIC_API_KEY"):
             await ask()
     assert proxy.connections == 0
+
+
+def test_a_providers_limits_are_for_its_models_that_set_none(models_of):
+    listed = [{"id": "a"}, {"id": "b", "contextWindow": 9000, "maxTokens": 90}]
+    providers = {"local": LOCAL | {"contextWindow": 5000, "maxTokens": 50, "models": listed}}
+    choice = {"primary": "local/a", "fallbacks": ["local/b", "local/unlisted", "openai/gpt-6-sol"]}
+    models, agent = models_of({"model": choice}, providers | {"openai": {"contextTokens": 7000}})
+    limits = [(model.context_window, model.max_tokens) for model in models.chain(agent)]
+    assert limits == [(5000, 50), (9000, 90), (5000, 50), (7000, 128_000)]
+
+
+def test_ollamas_port_means_its_own_api_unless_the_model_says_otherwise(models_of):
+    listed = [{"id": "a"}, {"id": "b", "api": "openai-completions"}]
+    local = {"baseUrl": "http://127.0.0.1:11434/v1/", "api": "openai-completions", "models": listed}
+    models, agent = models_of({"model": {"primary": "local/a", "fallbacks": ["local/b"]}}, {"local": local})
+    assert [model.api for model in models.chain(agent)] == ["ollama", "openai-completions"]

@@ -23,6 +23,7 @@ OVERFLOWS = [
     "Prompt contains 40000 tokens, too large for model with 32768 maximum context length",
     "model_context_window_exceeded",
     "too many tokens",
+    "the input length exceeds the context length",
     "The input (9000 tokens) is longer than the model's context length (8192 tokens).",
     "Prompt has 9000 tokens, but the configured context size is 8192 tokens",
     "错误：上下文过长",
@@ -65,6 +66,8 @@ def test_overflow_is_known_by_its_words_unless_the_status_says_otherwise(message
         (502, b"\xff\xfe", "overloaded"),
         (None, {"error": {"code": 429, "message": "Provider returned error"}}, "rate_limit"),
         (None, {"error": {"type": "overloaded_error", "message": "Busy"}}, "overloaded"),
+        (None, {"code": "server_error", "message": "Sorry"}, "overloaded"),
+        (None, {"code": "bio_policy", "message": "Flagged"}, "bad_request"),
         (None, {"error": {"message": "Something broke"}}, "unknown"),
     ],
 )
@@ -97,6 +100,7 @@ def test_the_providers_own_words_are_kept(status, body, headers, message):
         ({"retry-after": "nan"}, {}, None),
         ({"retry-after": "soon"}, {}, None),
         ({}, {"error": {"message": "Quota", "details": [{"retryDelay": "12.5s"}]}}, 12.5),
+        ({}, {"error": {"message": "Rate limit reached. Please try again in 11.054s. Visit"}}, 11.054),
     ],
 )
 def test_retry_after(headers, body, seconds):

@@ -6,8 +6,10 @@ import pytest
 
 from clawtrio.errors import ModelError
 from clawtrio.messages import Text, Thinking, ToolCall, ToolResult, UserMessage, text_of
+from clawtrio.providers import anthropic, openai_chat, openai_responses
 from clawtrio.providers.api import Model, Request
 from clawtrio.providers.gemini_schema import gemini_schema
+from clawtrio.providers.remote import Access
 from tests.support.asking import WEATHER, open_asker
 from tests.support.model_rules import Refusal, check_gemini_schema, validate, wire_body
 from tests.support.model_servers import ANTHROPIC, APIS, CHAT, GEMINI, RESPONSES, open_model_server
@@ -99,12 +101,58 @@ async def test_an_answer_that_used_every_token_allowed_was_cut_short(server, tmp
         assert (await ask(max_tokens=16)).stop_reason == "length"
 
 
-async def test_an_ollama_config_is_served_by_chat_completions(server, tmp_path):
+@pytest.mark.parametrize(
+    ("path", "model", "window"),
+    [
+        ("/", {}, 32_768),
+        ("/v1", {"contextWindow": 8192}, 8192),
+        ("/api", {"contextWindow": 131_072, "contextTokens": 16_000}, 16_000),
+        ("", {"contextWindow": 131_072, "params": {"num_ctx": 4096}}, 4096),
+    ],
+)
+async def test_ollama_is_told_the_window_that_the_session_compacts_for(server, tmp_path, path, model, window):
     server.script = lambda call: call.say("Hi")
-    provider = {"baseUrl": f"{server.url}/", "api": "ollama", "models": [{"id": "m"}]}
+    provider = {"baseUrl": server.url + path, "models": [{"id": "m", **model}]}
     async with open_asker(tmp_path, {"models": {"providers": {"ollama": provider}}}) as ask:
         await ask()
-    assert (server.calls[0].path, server.calls[0].key) == ("/v1/chat/completions", "")
+        assert ask.models.chain(ask.agent)[0].context_window == window
+    [call] = server.calls
+    assert (call.path, call.key, call.body["options"]["num_ctx"]) == ("/api/chat", "", window)
+
+
+async def test_lines_of_json_may_be_cut_anywhere(server, tmp_path):
+    stream = '{"message": {"content": "Gün"}}\r\n\n{"message": {"content": "aydın"}, "done": true}'.encode()
+    answer = await answer_to(server, tmp_path, [bytes([byte]) for byte in stream], "ollama")
+    assert text_of(answer.content) == "Günaydın"
+
+
+async def test_an_answer_that_anthropic_says_to_discard_runs_no_tool(server, tmp_path):
+    events = [
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "tool_use", "id": "a", "name": "f"}},
+        {"type": "message_delta", "delta": {"stop_reason": "schema_enforcement_failed"}},
+    ]
+    with pytest.raises(ModelError, match="schema_enforcement_failed"):
+        await answer_to(server, tmp_path, events, ANTHROPIC)
+
+
+@pytest.mark.parametrize(
+    ("module", "base_url", "tiers"),
+    [
+        (openai_responses, "https://api.openai.com/v1", ["priority", None, None]),
+        (openai_chat, "https://api.openai.com/v1", ["priority", None, None]),
+        (openai_chat, "https://api.groq.com/openai/v1", [None, None, None]),
+        (anthropic, "https://api.anthropic.com", ["auto", "standard_only", None]),
+    ],
+)
+def test_fast_mode_is_a_service_tier(module, base_url, tiers):
+    model = Model(provider="p", id="m", name="", api="", context_window=9000, max_tokens=100)
+    requests = [Request(model=model, system="", messages=[UserMessage("hi")], fast=on) for on in (True, False, None)]
+    assert [module.build(each, Access(base_url)).body.get("service_tier") for each in requests] == tiers
+
+
+async def test_the_priority_tier_is_counted_at_its_price(server, tmp_path):
+    last = delta("stop", content="Hi") | {"service_tier": "priority", "usage": {"prompt_tokens": 1000}}
+    assert (await answer_to(server, tmp_path, [last], cost={"input": 1})).usage.cost.total == 0.002
 
 
 async def test_compat_and_params_shape_the_request(server, tmp_path):
@@ -203,6 +251,9 @@ ADAPTIVE = {"type": "adaptive", "display": "summarized"}
         (ANTHROPIC, "claude-opus-4-8", "xhigh", {"thinking": ADAPTIVE, "output_config": {"effort": "xhigh"}}),
         (ANTHROPIC, "claude-sonnet-5", "off", {"thinking": {"type": "disabled"}}),
         (ANTHROPIC, "claude-fable-5", "off", {"thinking": ADAPTIVE, "output_config": {"effort": "low"}}),
+        (ANTHROPIC, "claude-sonnet-5-5", "off", {"thinking": ADAPTIVE, "output_config": {"effort": "low"}}),
+        ("ollama", "qwen3", "off", {"think": False}),
+        ("ollama", "gpt-oss:20b", "xhigh", {"think": "high"}),
         (RESPONSES, "m", "xhigh", {"reasoning": {"effort": "high", "summary": "auto"}}),
         (CHAT, "m", "minimal", {"reasoning_effort": "low"}),
         (CHAT, "m", "off", {"reasoning_effort": None}),

@@ -27,6 +27,7 @@ async def open_turn(codex, method="thread/start", lost=False):
         await serve(codex, "thread/resume")
     codex.thread = await serve(codex, method, {"thread": {"id": "th"}})
     codex.prompt = (await serve(codex, "turn/start", {"turn": {"id": "tu"}}))["input"][0]["text"]
+    await codex.write(news("turn/started", turn={"id": "tu"}))
     return codex
 
 
@@ -39,8 +40,8 @@ def news(method, **params):
     return {"method": method, "params": IDS | params}
 
 
-def message(text, **params):
-    return news("item/completed", item={"type": "agentMessage", "id": text, "text": text}, **params)
+def message(text, phase=None, **params):
+    return news("item/completed", item={"type": "agentMessage", "id": text, "text": text, "phase": phase}, **params)
 
 
 async def complete(codex, *earlier, status="completed", **fields):
@@ -118,7 +119,10 @@ async def test_an_abort_interrupts_the_turn_and_withdraws_its_question(stage, nu
     assert not engine.approvals.pending()
 
 
-@pytest.mark.parametrize(("last", "status"), [([], "failed"), ([message("Done.")], "answered")])
+@pytest.mark.parametrize(
+    ("last", "status"),
+    [([], "failed"), ([message("Done.")], "answered"), ([message("So far", phase="partial_answer")], "failed")],
+)
 async def test_a_turn_that_goes_quiet_is_interrupted(stage, last, status):
     await stage.start("codex/gpt", server={"turnCompletionIdleTimeoutMs": 400})
     turn, codex = await begin(stage, "hi")
@@ -177,3 +181,70 @@ async def test_approvals_and_the_engines_tools(stage):
     await complete(codex, message("Done."))
     assert (await ended(turn)).text == "Done."
     assert len(await stage.stored("toolResult")) == 4
+
+
+def used(step, tokens=100_000, **params):
+    counts = {"last": {"inputTokens": tokens, "outputTokens": 0}, "total": {"inputTokens": step * tokens}}
+    return news("thread/tokenUsage/updated", tokenUsage=counts, **params)
+
+
+@pytest.mark.parametrize("elsewhere", [{}, {"threadId": "subagent", "turnId": "its own"}])
+@pytest.mark.parametrize(
+    ("limits", "name"),
+    [
+        ({"maxSteps": 2}, "maxSteps"),
+        ({"spend": {"perRunUsd": 0.3}}, "perRunUsd"),
+        ({"spend": {"perDayUsd": 0.3}}, "perDayUsd"),
+    ],
+)
+async def test_it_is_interrupted_at_a_limit_and_no_fallback_goes_on(stage, limits, name, elsewhere):
+    await stage.start("codex/gpt-6-sol", fallbacks=["own/m"], clawtrio=limits)
+    turn, codex = await begin(stage, "hi")
+    await codex.write(used(1), used(2, **elsewhere))
+    await serve(codex, "turn/interrupt", {})
+    await complete(codex, status="interrupted")
+    assert name in (await ended(turn)).reason
+    assert not stage.world.model.requests
+
+
+async def test_an_answer_that_crosses_a_limit_stands(stage):
+    await stage.start("codex/gpt-6-sol", clawtrio={"maxSteps": 1, "spend": {"perRunUsd": 0.1}})
+    turn, codex = await begin(stage, "hi")
+    counts = {"last": {"inputTokens": 300_000, "cachedInputTokens": 100_000, "cacheWriteInputTokens": 100_000}}
+    await complete(codex, message("Done."), news("thread/tokenUsage/updated", tokenUsage=counts))
+    outcome = await ended(turn)
+    assert (outcome.text, outcome.cost_usd) == ("Done.", pytest.approx(0.2 + 0.02 + 0.25))
+
+
+async def test_a_failed_turn_counts_towards_the_day(stage):
+    await stage.start("codex/gpt-6-sol", clawtrio={"spend": {"perDayUsd": 0.1}})
+    turn, codex = await begin(stage, "hi")
+    await complete(codex, message("So"), used(1), status="failed")
+    await ended(turn)
+    assert "perDayUsd" in (await ended(await stage.world.send("again"), 5)).reason
+
+
+@pytest.mark.parametrize(("cause", "method"), [("badRequest", "thread/start"), ("serverOverloaded", "thread/resume")])
+async def test_a_thread_that_the_model_refuses_is_given_up(stage, cause, method):
+    await stage.start("codex/gpt")
+    turn, codex = await begin(stage, "one")
+    await complete(codex, message("One."))
+    await ended(turn)
+    turn, codex = await begin(stage, "two", "thread/resume")
+    await complete(codex, status="failed", error={"message": "No.", "codexErrorInfo": cause})
+    await ended(turn)
+    await begin(stage, "three", method)
+
+
+async def test_an_answer_from_before_a_steer_is_stored_before_it(stage):
+    await stage.start("codex/gpt")
+    turn, codex = await begin(stage, "first")
+    await codex.write(message("One."))
+    await until(lambda: stage.world.seen(events.TextDelta))
+    await stage.world.send("second")
+    await serve(codex, "turn/steer", {})
+    await until(lambda: len(stage.world.seen(events.MessageAdded)) == 2)
+    await complete(codex, message("Two."))
+    assert (await ended(turn)).text == "One.\n\nTwo."
+    roles = [entry["message"]["role"] for entry in await stage.world.entries() if "message" in entry]
+    assert roles == ["user", "assistant"] * 2

@@ -94,3 +94,68 @@ async def test_its_error_is_a_failure_and_not_a_reply(stage):
     await program.exit(INIT, said(text("Log in"), error="authentication_failed"), result("Log in", is_error=True))
     outcome = await ended(turn)
     assert (outcome.status, outcome.text, outcome.reason) == ("failed", "", "claude-cli: Log in")
+
+
+def model_call(stop_reason, tokens=100_000):
+    start = {"type": "message_start", "message": {"model": "claude-sonnet-5", "usage": {"input_tokens": tokens}}}
+    end = {"type": "message_delta", "delta": {"stop_reason": stop_reason}, "usage": {"input_tokens": None}}
+    return [{"type": "stream_event", "event": event} for event in (start, end)]
+
+
+@pytest.mark.parametrize(
+    ("limits", "name"),
+    [
+        ({"maxSteps": 2}, "maxSteps"),
+        ({"spend": {"perRunUsd": 0.3}}, "perRunUsd"),
+        ({"spend": {"perDayUsd": 0.3}}, "perDayUsd"),
+    ],
+)
+async def test_it_is_ended_at_a_limit_and_no_fallback_goes_on(stage, limits, name):
+    await stage.start("claude-cli/sonnet", fallbacks=["own/m"], clawtrio=limits)
+    turn, program = await stage.begin("hi")
+    await program.write(INIT, *model_call("tool_use") * 2, model_call("tool_use")[0])
+    assert name in (await ended(turn, 10)).reason
+    assert program.is_gone
+    assert not stage.world.model.requests
+
+
+@pytest.mark.parametrize(("stop_reason", "status"), [("end_turn", "answered"), ("tool_use", "failed")])
+async def test_it_is_told_its_budget_and_an_answer_that_crosses_it_stands(stage, stop_reason, status):
+    await stage.start("claude-cli/opus", fallbacks=["own/m"], clawtrio={"spend": {"perRunUsd": 0.5}})
+    turn, program = await stage.begin("hi")
+    assert float(program.option("--max-budget-usd")) == 0.5
+    start, end = model_call(stop_reason)
+    spent = result(None, subtype="error_max_budget_usd", is_error=True, total_cost_usd=0.6)
+    await program.exit(INIT, start, said(text("Dear.")), end, spent)
+    outcome = await ended(turn, 10)
+    assert outcome.status == status
+    assert outcome.cost_usd == 0.6 if status == "answered" else "perRunUsd" in outcome.reason
+
+
+async def test_a_failed_turn_counts_towards_the_day_once(stage):
+    await stage.start("claude-cli/opus", clawtrio={"spend": {"perDayUsd": 10}})
+    for total_usd, is_error, left_usd in ((1, False, 10), (3, True, 9), (3, False, 7), (4, False, 7)):
+        turn, program = await stage.begin("hi")
+        assert float(program.option("--max-budget-usd")) == left_usd
+        await program.exit(INIT, result("Words.", is_error=is_error, total_cost_usd=total_usd))
+        await ended(turn)
+
+
+@pytest.mark.parametrize(("status", "is_resumed"), [(400, False), (429, True)])
+async def test_a_session_that_the_model_refuses_is_given_up(stage, status, is_resumed):
+    await stage.start("claude-cli/opus")
+    for ending in (result("One."), result("No.", is_error=True, api_error_status=status), result("Three.")):
+        turn, program = await stage.begin("hi")
+        await program.exit(INIT, ending)
+        await ended(turn)
+    assert ("--resume" in program.args) == is_resumed
+
+
+async def test_a_question_that_it_withdraws_is_not_left_with_the_owner(stage):
+    engine = await stage.start("claude-cli/opus")
+    _, program = await stage.begin("hi")
+    request = {"subtype": "can_use_tool", "tool_name": "Bash", "input": {"command": "ls"}}
+    await program.write(INIT, {"type": "control_request", "request_id": "q", "request": request})
+    await until(engine.approvals.pending)
+    await program.write({"type": "control_cancel_request", "request_id": "q"})
+    await until(lambda: not engine.approvals.pending())

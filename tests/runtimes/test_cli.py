@@ -9,10 +9,12 @@ import trio
 
 from clawtrio import events
 from clawtrio.clock import system_clock
-from clawtrio.envelope import Attachment
+from clawtrio.envelope import Attachment, TurnOptions
 from clawtrio.errors import InvalidRequest
 from tests.support.world import GUEST, MAIN, ended
 from tests.tools.harness import until
+
+SUPERVISED = {"options": TurnOptions(supervised=True)}
 
 SESSIONS = {"sessionArg": "--session", "resumeArgs": ["resume", "{sessionId}"]}
 DAY_MS = 86_400_000
@@ -181,6 +183,7 @@ async def test_after_a_crash_its_processes_are_ended_and_its_turn_is_not_done_ag
     ("model", "config", "options"),
     [
         *((model, {}, {"sender": GUEST}) for model in ("mine/m", "claude-cli/m", "codex/m")),
+        *((model, {}, SUPERVISED) for model in ("mine/m", "claude-cli/m", "codex/m")),
         ("mine/m", {"tools": {"deny": ["write"]}}, {}),
         ("mine/m", {"tools": {"deny": ["group:web"]}}, {}),
         ("mine/m", {"tools": {"exec": {"ask": "always"}}}, {}),
@@ -244,3 +247,9 @@ def test_they_are_not_imported_until_they_are_used():
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     loaded = {Path(name).suffix for name in modules if name.startswith("clawtrio.runtimes.")}
     assert loaded == {".api", ".choice", ".embedded", ".meter"}
+
+
+async def test_a_supervised_turn_goes_to_the_fallback(stage):
+    await stage.start("mine/m", fallbacks=["own/m"])
+    call = await stage.world.turn("hi", **SUPERVISED)
+    assert "hi" in str(call.request.messages)

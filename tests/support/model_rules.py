@@ -20,6 +20,7 @@ CHAT, RESPONSES, ANTHROPIC, GEMINI = APIS = (
     "anthropic-messages",
     "google-generative-ai",
 )
+OLLAMA = "ollama"
 IMAGE_TOKENS = 1000
 
 
@@ -56,7 +57,8 @@ def sign(model, text):
 
 def validate(api, body, *, model=None, window=None):
     """`model` is needed for Gemini, whose body does not name it."""
-    read = {CHAT: _read_chat, RESPONSES: _read_responses, ANTHROPIC: _read_anthropic, GEMINI: _read_gemini}[api]
+    readers = {CHAT: _read_chat, RESPONSES: _read_responses, ANTHROPIC: _read_anthropic, GEMINI: _read_gemini}
+    read = _read_ollama if api == OLLAMA else readers[api]
     try:
         conversation = read(body, model or body.get("model", ""))
     except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
@@ -69,12 +71,15 @@ def validate(api, body, *, model=None, window=None):
     for turn in conversation.turns:
         size += 16 + len(f"{turn.text}{turn.thinking}{turn.calls or ''}".encode()) + 4 * IMAGE_TOKENS * turn.images
     conversation.tokens = tokens = size // 4
+    if api == OLLAMA:
+        window = min(window or tokens, body["options"]["num_ctx"])
     if window and tokens > window:
         message = {
             CHAT: f"This model's maximum context length is {window} tokens. However, you sent {tokens} tokens.",
             RESPONSES: "Your input exceeds the context window of this model.",
             ANTHROPIC: f"prompt is too long: {tokens} tokens > {window} maximum",
             GEMINI: f"The input token count ({tokens}) exceeds the maximum number of tokens allowed ({window}).",
+            OLLAMA: "the input length exceeds the context length",
         }[api]
         raise Refusal(message, "context_length_exceeded", is_overflow=True)
     return conversation
@@ -134,6 +139,20 @@ def _read_chat(body, model):
             _read_openai_content(turn, content, "text", "image_url" if role == "user" else None)
         turns.append(turn)
     need(not awaited, unanswered)
+    return Conversation(system, turns, [tool["function"]["name"] for tool in body.get("tools", ())])
+
+
+def _read_ollama(body, model):
+    need(body.get("truncate") is body.get("shift") is False, "Ollama would drop what does not fit, and not say so")
+    need(body["options"]["num_predict"] < body["options"]["num_ctx"], "There is no room for a prompt")
+    turns = []
+    for message in body["messages"]:
+        need(isinstance(message["content"], str), "cannot unmarshal array into ChatRequest.messages.content")
+        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+        need(all(isinstance(arguments, dict) for _, arguments in calls), "Value looks like object, but is a string")
+        images = [base64.b64decode(image, validate=True) for image in message.get("images", ())]
+        turns.append(Turn(message["role"], message["content"], message.get("thinking", ""), len(images), calls))
+    system = turns.pop(0).text if turns[0].role == "system" else ""
     return Conversation(system, turns, [tool["function"]["name"] for tool in body.get("tools", ())])
 
 
@@ -199,6 +218,8 @@ def _read_anthropic(body, model):
             need(call_id not in ids, "`tool_use` ids must be unique")
             ids.add(call_id)
     need(len(messages) % 2, "The conversation must end with a user message")
+    always_thinks = re.search("claude-(fable|mythos|(opus|sonnet)-5-[5-9])", model)
+    need(not always_thinks or thinking.get("type") != "disabled", "thinking.type.disabled is not supported")
     if thinking.get("type") == "enabled":
         need(1024 <= thinking["budget_tokens"] < body["max_tokens"], "`max_tokens` must be greater than the budget")
         need("temperature" not in body, "`temperature` may only be set to 1 when thinking is enabled")
@@ -222,6 +243,7 @@ def _read_anthropic_blocks(turn, blocks, model):
             turn.text += block["text"]
         elif kind == "image" and turn.role != "assistant":
             need(re.fullmatch("image/(png|jpeg|gif|webp)", block["source"]["media_type"]), "Invalid media_type")
+            need(len(block["source"]["data"]) <= 5 * 2**20, "image exceeds 5 MB maximum")
             turn.images += 1
         elif kind == "tool_use" and turn.role == "assistant":
             need(isinstance(block["input"], dict), "tool_use.input: Input should be a valid dictionary")

@@ -1,4 +1,4 @@
-"""A loopback server that speaks all four model APIs, as strictly as the real ones. The test decides every answer.
+"""A loopback server that speaks all the model APIs, as strictly as the real ones. The test decides every answer.
 
     async with open_model_server(lambda call: call.say("Hello")) as server:      # by a script
         config = load_config(tmp_path, server.config(), {})
@@ -30,6 +30,7 @@ from tests.support.model_rules import (
     APIS,
     CHAT,
     GEMINI,
+    OLLAMA,
     RESPONSES,
     Refusal,
     sign,
@@ -70,7 +71,7 @@ class ModelServer:
     def config(self, api=CHAT, *, models=("m",), provider="fake", **model_settings):
         """An `openclaw.json` whose model is `fake/m`. Any further `models` are its fallbacks."""
         listed = [{"id": name, "contextWindow": self.window, "maxTokens": 4096, **model_settings} for name in models]
-        base_url = self.url + {ANTHROPIC: "", GEMINI: "/v1beta"}.get(api, "/v1")
+        base_url = self.url + {ANTHROPIC: "", OLLAMA: "", GEMINI: "/v1beta"}.get(api, "/v1")
         primary, *fallbacks = (f"{provider}/{name}" for name in models)
         return {
             "models": {"providers": {provider: {"baseUrl": base_url, "api": api, "apiKey": API_KEY, "models": listed}}},
@@ -132,7 +133,12 @@ class Call:
         self.path = head.target.decode()
         self.headers = {name.decode(): value.decode() for name, value in head.headers}
         gemini = re.fullmatch(r"/v1beta/models/([^/]+):streamGenerateContent\?alt=sse", self.path)
-        paths = {"/v1/chat/completions": CHAT, "/v1/responses": RESPONSES, "/v1/messages": ANTHROPIC}
+        paths = {
+            "/v1/chat/completions": CHAT,
+            "/v1/responses": RESPONSES,
+            "/v1/messages": ANTHROPIC,
+            "/api/chat": OLLAMA,
+        }
         self.api = GEMINI if gemini else paths[self.path]
         self.model = unquote(gemini[1]) if gemini else body["model"]
         key_header = {ANTHROPIC: "x-api-key", GEMINI: "x-goog-api-key"}.get(self.api)
@@ -141,8 +147,8 @@ class Call:
         self.hung_up = trio.Event()
         """Set if the client closes the connection before the answer is over."""
         self._stream, self._http = stream, http
-        speaker = {CHAT: _Chat, RESPONSES: _Responses, ANTHROPIC: _Anthropic, GEMINI: _Gemini}[self.api]
-        self._speaker = speaker(self.model, number)
+        speaker = {CHAT: _Chat, RESPONSES: _Responses, ANTHROPIC: _Anthropic, GEMINI: _Gemini, OLLAMA: _Ollama}
+        self._speaker = speaker[self.api](self.model, number)
 
     @property
     def news(self):
@@ -204,9 +210,10 @@ class Call:
 
     async def send(self, *events, end=False):
         """Send events of the test's own making: dicts as server-sent events, and bytes as they are."""
-        pieces = [h11.Data(_frame(event)) for event in events]
+        frame, media_type = (_line, "application/x-ndjson") if self.api == OLLAMA else (_frame, "text/event-stream")
+        pieces = [h11.Data(frame(event)) for event in events]
         if self._http.our_state is h11.SEND_RESPONSE:
-            pieces.insert(0, h11.Response(status_code=200, headers=[("content-type", "text/event-stream")]))
+            pieces.insert(0, h11.Response(status_code=200, headers=[("content-type", media_type)]))
         if end:
             self.answered.set()
             pieces.append(h11.EndOfMessage())
@@ -222,6 +229,10 @@ def _frame(event):
         return event
     name = f"event: {event['type']}\n" if "type" in event else ""
     return f"{name}data: {json.dumps(event)}\n\n".encode()
+
+
+def _line(event):
+    return event if isinstance(event, bytes) else f"{json.dumps(event)}\n".encode()
 
 
 def _halves(text):
@@ -385,3 +396,24 @@ class _Gemini(_Speaker):
     def error(self, status, message, code):
         names = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 404: "NOT_FOUND", 429: "RESOURCE_EXHAUSTED"}
         return {"error": {"code": status, "message": message, "status": names.get(status, "INTERNAL")}}
+
+
+class _Ollama(_Speaker):
+    def line(self, **fields):
+        return {"model": self.model, "message": {"role": "assistant", "content": "", **fields}, "done": False}
+
+    def text(self, text):
+        return [self.line(content=text)]
+
+    def thinking(self, text):
+        return [self.line(thinking=half) for half in _halves(text)]
+
+    def tool_call(self, name, raw):
+        return [self.line(tool_calls=[{"function": {"name": name, "arguments": json.loads(raw)}}])]
+
+    def end(self, prompt, cached, output, cut_short):
+        reason = "length" if cut_short else "stop"
+        return [self.line() | {"done": True, "done_reason": reason, "prompt_eval_count": prompt, "eval_count": output}]
+
+    def error(self, status, message, code):
+        return {"error": message}

@@ -46,6 +46,10 @@ class ProviderSettings(Section, frozen=True):
     headers: dict[str, Secret] = {}
     auth_header: bool | None = None
     timeout_seconds: Seconds | None = None
+    context_window: Positive | None = None
+    context_tokens: Positive | None = None
+    max_tokens: Positive | None = None
+    """These three are for its models that set none."""
     agent_runtime: AgentRuntime = AgentRuntime()
     models: tuple[ModelSettings, ...] = ()
 

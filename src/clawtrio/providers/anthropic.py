@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from clawtrio.errors import ModelError
 from clawtrio.messages import AssistantMessage, Image, Text, Thinking, ToolCall, ToolResult
 from clawtrio.providers.api import Request
 from clawtrio.providers.draft import Draft, Part
@@ -30,7 +31,7 @@ MIN_THINKING_BUDGET = 1024
 # Up to version 4.5, and in other makers' models, thinking has a budget of tokens. Later ones choose theirs by effort.
 _ADAPTIVE = re.compile(r"claude-(?:fable|mythos|(?:opus|sonnet|haiku)-(?:4-[6-9]\b|[5-9]))")
 _THINKS_UNLESS_TOLD = re.compile(r"claude-(?:opus|sonnet)-5(?!-\d\b)")
-_ALWAYS_THINKS = re.compile(r"claude-(?:fable|mythos|opus-5-5)")
+_ALWAYS_THINKS = re.compile(r"claude-(?:fable|mythos|(?:opus|sonnet)-5-[5-9]\b)")
 
 
 def build(request: Request, access: Access) -> Post:
@@ -51,7 +52,10 @@ def build(request: Request, access: Access) -> Post:
         ]
     if model.reasoning:
         body |= _thinking(request, messages)
-    if "output_config" in body and "//api.anthropic.com" in access.base_url and not access.is_token:
+    is_direct = "//api.anthropic.com" in access.base_url and not access.is_token
+    if is_direct and request.fast is not None:
+        body["service_tier"] = "auto" if request.fast else "standard_only"
+    if is_direct and "output_config" in body:
         # Recent models tie thinking to all that came before it, which a compaction or a changed prompt alters.
         headers["anthropic-beta"] = "thinking-binding-controls-2026-08-01"
         body["thinking"]["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
@@ -217,6 +221,8 @@ class _Reader:
         draft = self._draft
         if reason == "refusal":
             raise stopped_by_provider(reason)
+        if reason == "schema_enforcement_failed":  # Its tool calls must not be run.
+            raise ModelError(f"The model broke off its answer: {reason}")
         if reason == "model_context_window_exceeded" and not draft.parts:
             raise error_from_json(reason)
         draft.stop = draft.stop or ("length" if reason in ("max_tokens", "model_context_window_exceeded") else "stop")

@@ -59,6 +59,8 @@ class Request(Struct, frozen=True, kw_only=True):
     thinking: str = "off"
     """`off`, `minimal`, `low`, `medium`, `high` or `xhigh`."""
     max_tokens: int | None = None
+    fast: bool | None = None
+    """Whether to ask for the provider's faster, dearer tier. None leaves that to the account's settings."""
 
 
 class Delta(Struct, frozen=True):

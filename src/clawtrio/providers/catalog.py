@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Final, NamedTuple
 
+from msgspec import structs
+
 from clawtrio.config.models import ModelSettings, Price
+from clawtrio.messages import Cost, Usage
 
 
 class KnownProvider(NamedTuple):
@@ -56,6 +60,7 @@ PROVIDERS: Final = {
 # The id, the window, the output limit, then dollars for a million tokens: input, output, cache read, cache write.
 _MODELS: Final = {
     "anthropic": """
+        claude-fable-5-2        1000000 128000  8     40    0.2   10
         claude-fable-5-1        1000000 128000  10    50    0.25  12.5
         claude-fable-5          1000000 128000  10    50    1     12.5
         claude-opus-5-5         1000000 128000  4     20    0.2   5
@@ -63,12 +68,18 @@ _MODELS: Final = {
         claude-opus-4-8         1000000 128000  5     25    0.5   6.25
         claude-opus-4-7         1000000 128000  5     25    0.5   6.25
         claude-opus-4-6         1000000 128000  5     25    0.5   6.25
+        claude-opus-4-5         200000  64000   5     25    0.5   6.25
         claude-sonnet-5-5       1000000 128000  2     10    0.1   2.5
         claude-sonnet-5         1000000 128000  2     10    0.2   2.5
         claude-sonnet-4-6       1000000 128000  3     15    0.3   3.75
         claude-haiku-5-5        1000000 128000  0.1   0.5   0.01  0.125
         claude-haiku-4-5        200000  64000   1     5     0.1   1.25""",
     "openai": """
+        gpt-6.3-astra           1050000 128000  8     40    0.4   10
+        gpt-6.2-astra           1050000 128000  8     40    0.4   10
+        gpt-6.2-sol             1050000 128000  2     10    0.1   2.5
+        gpt-6.1-sol             1050000 128000  2     10    0.1   2.5
+        gpt-6.1-terra           1050000 128000  1     5     0.05  1.25
         gpt-6-astra             1050000 128000  10    50    1     12.5
         gpt-6-sol               1050000 128000  2     10    0.2   2.5
         gpt-6-luna              1050000 128000  0.1   0.5   0.01  0.125
@@ -100,6 +111,7 @@ _MODELS: Final = {
         mistral-small-latest    262144  16384   0.15  0.6   0.015 0""",
 }
 _TEXT_ONLY: Final = ("deepseek-v4-pro",)
+_ALWAYS_REASONS: Final = r"gpt-6.*-astra|gpt-6\.\d-sol"
 
 OPENAI_PROMPT_TOKENS: Final = 272_000
 """A longer prompt is refused by the smaller models, and costs more than the listed price with the larger ones."""
@@ -112,7 +124,7 @@ def known_models(provider: str) -> list[ModelSettings]:
 def _model(provider: str, model_id: str, window: str, max_tokens: str, *prices: str) -> ModelSettings:
     compat: dict[str, Any] = {}
     if provider == "openai":
-        off = () if model_id == "gpt-6-astra" else ("none",)
+        off = () if re.fullmatch(_ALWAYS_REASONS, model_id) else ("none",)
         compat = {"supportedReasoningEfforts": (*off, "low", "medium", "high", "xhigh")}
     return ModelSettings(
         id=model_id,
@@ -124,3 +136,29 @@ def _model(provider: str, model_id: str, window: str, max_tokens: str, *prices: 
         cost=Price(*map(float, prices)),
         compat=compat,
     )
+
+
+def undated(model_id: str) -> str:
+    """The model that a dated snapshot has its window and its prices from."""
+    return re.sub(r"-20\d\d-?\d\d-?\d\d$", "", model_id.lower())
+
+
+def price_of(model: ModelSettings) -> Cost:
+    return Cost(*structs.astuple(model.cost or Price()))
+
+
+def priority_factor(model_id: str) -> float:
+    """How many times the listed price OpenAI's priority tier costs."""
+    return 2.5 if undated(model_id) == "gpt-5.5" else 2
+
+
+def priced(usage: Usage, price: Cost, factor: float = 1) -> Usage:
+    """A cost that the provider itself reports is kept."""
+    parts = (
+        factor * usage.input * price.input / 1e6,
+        factor * usage.output * price.output / 1e6,
+        factor * usage.cache_read * price.cache_read / 1e6,
+        factor * usage.cache_write * price.cache_write / 1e6,
+    )
+    cost = usage.cost if usage.cost.total else Cost(*parts, sum(parts))
+    return structs.replace(usage, total_tokens=usage.total_tokens or usage.prompt + usage.output, cost=cost)

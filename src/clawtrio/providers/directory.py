@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Mapping
 from typing import Any, Final
 
 from msgspec import structs
 
-from clawtrio.config.models import ModelSettings, Price, ProviderSettings
+from clawtrio.config.models import ModelSettings, ProviderSettings
 from clawtrio.config.resolved import Agent, Config
 from clawtrio.errors import InvalidRequest, ModelError
-from clawtrio.messages import Cost
 from clawtrio.providers.api import Model, Provider
-from clawtrio.providers.catalog import PROVIDERS, known_models
+from clawtrio.providers.catalog import PROVIDERS, known_models, price_of, undated
 
 DEFAULT_WINDOW: Final = 200_000
+DEFAULT_OLLAMA_WINDOW: Final = 32_768
+"""Ollama sets memory aside for the whole window."""
 DEFAULT_MAX_TOKENS: Final = 8192
 CUSTOM_API: Final = "custom"
 MAX_CHOICES_SHOWN: Final = 40
@@ -47,17 +47,14 @@ class Directory:
         listing = self._listing(provider)
         if found := listing.get(model_id.lower()):
             return found
-        # A dated snapshot has the window and the prices of the model that it is a snapshot of.
-        undated = listing.get(re.sub(r"-20\d\d-?\d\d-?\d\d$", "", model_id.lower()))
-        return structs.replace(undated, id=model_id, name=None) if undated else ModelSettings(model_id)
+        if original := listing.get(undated(model_id)):
+            return structs.replace(original, id=model_id, name=None)
+        return self._with_provider_limits(provider, ModelSettings(model_id))
 
     def base_url(self, provider: str, model_id: str) -> str:
         known = PROVIDERS.get(provider)
         given = self.settings(provider, model_id).base_url or self.provider(provider).base_url
-        url = (given or (known.base_url if known else "")).strip().rstrip("/")
-        if url and self._api(provider, model_id) == "ollama":  # Ollama serves chat completions beside its own API.
-            return url.removesuffix("/api").removesuffix("/v1") + "/v1"
-        return url
+        return (given or (known.base_url if known else "")).strip().rstrip("/")
 
     def resolve(self, ref: str, agent: Agent) -> Model:
         if (model := self._find(ref, agent)) is not None and (
@@ -179,20 +176,33 @@ class Directory:
     def _listing(self, provider: str) -> dict[str, ModelSettings]:
         """The provider's models by their ids in lower case."""
         if provider not in self._listings:
-            known = {model.id: model for model in known_models(_MAKERS.get(provider, provider))}
+            catalog = known_models(_MAKERS.get(provider, provider))
+            known = {model.id: self._with_provider_limits(provider, model) for model in catalog}
             listing = dict(known) if self._config.models.mode == "merge" else {}
             for model in self.provider(provider).models:
-                base = known.get(model.id.lower(), model)
+                base = known.get(model.id.lower()) or self._with_provider_limits(provider, model)
                 given = {name: value for name, value in structs.asdict(model).items() if value is not None}
                 if model.context_window:  # The catalog's cap must not undo a window that was set on purpose.
-                    given["context_tokens"] = model.context_tokens
+                    given["context_tokens"] = model.context_tokens or self.provider(provider).context_tokens
                 listing[model.id.lower()] = structs.replace(base, **given | {"compat": base.compat | model.compat})
             self._listings[provider] = listing
         return self._listings[provider]
 
+    def _with_provider_limits(self, provider: str, model: ModelSettings) -> ModelSettings:
+        general = self.provider(provider)
+        return structs.replace(
+            model,
+            context_window=general.context_window or model.context_window,
+            context_tokens=general.context_tokens or (None if general.context_window else model.context_tokens),
+            max_tokens=general.max_tokens or model.max_tokens,
+        )
+
     def _api(self, provider: str, model_id: str) -> str:
         default = CUSTOM_API if provider in self._own else PROVIDERS[provider].api if provider in PROVIDERS else None
-        return self.settings(provider, model_id).api or self.provider(provider).api or default or "openai-completions"
+        api = self.provider(provider).api or default or "openai-completions"
+        if api == "openai-completions" and self.base_url(provider, model_id).endswith(":11434/v1"):
+            api = "ollama"  # That is Ollama's port, where this API would silently drop context.
+        return self.settings(provider, model_id).api or api
 
     def _runtime(self, provider: str, model_id: str, agent: Agent) -> str | None:
         listed = [each for ref, each in agent.models.items() if self._split(ref, agent) == (provider, model_id)]
@@ -208,26 +218,30 @@ class Directory:
         provider, model_id = name
         settings = self.settings(provider, model_id)
         own, known = self._own.get(provider), PROVIDERS.get(provider)
-        window = settings.context_window or getattr(own, "context_window", None) or DEFAULT_WINDOW
-        capped = min(window, settings.context_tokens or window, agent.context_tokens or window)
         params: dict[str, Any] = {**settings.params, **agent.settings.params}
         for listed_ref, listed in agent.models.items():
             if listed.params and self._split(listed_ref, agent) == name:
                 params |= listed.params
         max_tokens = params.get("maxTokens")
         api = self._api(provider, model_id)
+        usual_window = DEFAULT_OLLAMA_WINDOW if api == "ollama" else DEFAULT_WINDOW
+        window = settings.context_window or getattr(own, "context_window", None) or usual_window
+        capped = min(window, settings.context_tokens or window, agent.context_tokens or window)
+        if api == "ollama":  # There the window is what we ask for.
+            window = asked if type(asked := params.get("num_ctx")) is int and asked > 0 else capped
+            capped = min(capped, window)
         is_multimodal = own is not None or (provider in ("anthropic", "openai", "google"))
         return Model(
             provider=provider,
             id=model_id,
             name=settings.name or model_id,
-            api="openai-completions" if api == "ollama" else api,
+            api=api,
             context_window=capped,
             uncapped_window=window if capped < window else None,
             max_tokens=max_tokens if isinstance(max_tokens, int) else settings.max_tokens or DEFAULT_MAX_TOKENS,
             reasoning=bool(settings.reasoning),
             sees_images=is_multimodal if settings.input is None else "image" in settings.input,
-            price=Cost(*structs.astuple(settings.cost or Price())),
+            price=price_of(settings),
             agent_id=agent.id,
             runtime=self._runtime(provider, model_id, agent),
             params=params,

@@ -12,6 +12,7 @@ from clawtrio.errors import ModelError
 from clawtrio.jsontext import decode_json, well_formed
 from clawtrio.messages import AssistantMessage, Text, Thinking, ToolCall, Usage
 from clawtrio.providers.api import Delta, Model, OnDelta
+from clawtrio.providers.catalog import priced, priority_factor
 
 Kind = Literal["text", "thinking", "tool_call"]
 
@@ -40,6 +41,8 @@ class Draft:
         """Set once the model has said that its answer is over."""
         self.is_closed = False
         """Set once nothing more will come, not even the usage."""
+        self.service_tier: str | None = None
+        """The one that OpenAI says it used, and so will charge for."""
         self.model = model
         self._on_delta = on_delta
         self._size = 0
@@ -88,12 +91,13 @@ class Draft:
                 call_id = part.id if part.id and part.id not in call_ids else f"call{os.urandom(12).hex()}"
                 call_ids.add(call_id)
                 content.append(_tool_call(well_formed(call_id), well_formed(part.name), text, signature))
+        factor = priority_factor(self.model.id) if self.service_tier == "priority" else 1
         return AssistantMessage(
             content=tuple(content),
             api=self.model.api,
             provider=self.model.provider,
             model=self.model.id,
-            usage=self.usage,
+            usage=priced(self.usage, self.model.price, factor),
             stop_reason="toolUse" if call_ids and self.stop == "stop" else self.stop,
             response_id=self.response_id and well_formed(self.response_id),
         )

@@ -10,11 +10,15 @@ from typing import Any
 
 from msgspec import DecodeError
 
+from clawtrio.context.estimate import estimate, estimate_text
 from clawtrio.errors import ModelError, ModelFault
 from clawtrio.jsontext import decode_json
 from clawtrio.messages import AssistantMessage, text_of
+from clawtrio.providers.api import Request
 
 MAX_MESSAGE_CHARS = 2000
+MIN_TOKEN_RATE = 1000
+"""A lower limit counts something else, or says that the account may not use the model."""
 
 _CODES: dict[ModelFault, tuple[str, ...]] = {
     "overflow": ("context_length_exceeded", "exceed_context_size_error", "request_too_large"),
@@ -24,6 +28,7 @@ _CODES: dict[ModelFault, tuple[str, ...]] = {
     "overloaded": ("overloaded_error", "server_is_overloaded", "unavailable"),
     "not_found": ("not_found_error", "model_not_found", "not_found"),
     "timeout": ("timeout_error", "deadline_exceeded"),
+    "bad_request": ("bio_policy", "misalignment_policy_violation", "data_residency_mismatch"),
 }
 _STATUSES: dict[int, ModelFault] = {
     401: "auth",
@@ -45,7 +50,7 @@ _WORDS: dict[ModelFault, str] = {
     "overloaded": r"^service unavailable:|\boverloaded\b",
     "overflow": (
         r"prompt (is )?too long|request_too_large|exceed context limit|request exceeds the maximum size"
-        r"|exceeds the context window|context.(length|window).exceeded|maximum context length"
+        r"|exceeds the context (window|length)|context.(length|window).exceeded|maximum context length"
         r"|input token count.*exceeds the maximum|input exceeds.*maximum number of tokens"
         r"|input is too long for (requested|this|the) model|maximum prompt length is \d"
         r"|reduce the length of the messages|exceeds the limit of \d|exceeds the available context size"
@@ -71,7 +76,9 @@ def classify(status: int | None, codes: list[str], message: str) -> ModelFault:
     if status == 413:
         return "overflow"
     if status is None:
-        return "bad_request" if "invalid_request_error" in codes else "unknown"
+        if "server_error" in codes or "api_error" in codes:
+            return "overloaded"
+        return "bad_request" if "invalid_request_error" in codes or "invalid_prompt" in codes else "unknown"
     return "overloaded" if status >= 500 else "bad_request"
 
 
@@ -92,6 +99,8 @@ def error_from_json(error: Any, status: int | None = None, retry_after_s: float 
         status = code
     if delay := re.search(r"'retryDelay': '(\d+(\.\d+)?)s'", str(error.get("details"))):
         retry_after_s = float(delay[1])
+    elif retry_after_s is None and (delay := re.search(r"try again in (\d+(\.\d+)?)s\b", message)):
+        retry_after_s = float(delay[1])  # An error inside a stream has no headers.
     codes = [code for key in ("code", "type", "status") if isinstance(code := error.get(key), str)]
     label = f" (HTTP {status})" if status and not message.startswith(str(status)) else ""
     return ModelError(message + label, classify(status, codes, message), retry_after_s=retry_after_s)
@@ -121,6 +130,20 @@ def retry_after_s(headers: Mapping[str, str], now_ms: int) -> float | None:
 
         return max(parsedate_to_datetime(date).timestamp() - now_ms / 1000, 0)
     return None
+
+
+def outgrown_rate(error: ModelError, request: Request) -> int | None:
+    """The account's tokens a minute, if this request alone is over them, so that no wait will help."""
+    if error.fault != "rate_limit":
+        return None
+    if found := re.search(r"Limit (\d{1,12}), Requested (\d{1,12})", str(error)):  # OpenAI and Groq.
+        limit, size = int(found[1]), int(found[2])
+    elif found := re.search(r"input_token_count, limit: (\d{1,12})", str(error)):  # Google does not say the size.
+        estimated = estimate_text(request.system) + sum(map(estimate, request.messages))
+        limit, size = int(found[1]), estimated * 3 // 2  # Code and logs are that much denser than the estimate.
+    else:
+        return None
+    return limit if MIN_TOKEN_RATE <= limit < size else None
 
 
 def refuses_thinking(error: ModelError) -> bool:

@@ -181,7 +181,7 @@ class _Reader:
         for candidate in chunk.candidates[:1]:
             for piece in candidate.content.parts if candidate.content else ():
                 self._read_part(piece)
-            if candidate.finish_reason:
+            if candidate.finish_reason and candidate.finish_reason != "FINISH_REASON_UNSPECIFIED":
                 self._stop(candidate.finish_reason)
 
     def _read_part(self, piece: _Part) -> None:

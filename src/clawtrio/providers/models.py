@@ -18,23 +18,25 @@ from clawtrio.config.resolved import Agent, Config
 from clawtrio.config.secrets import MIN_SECRET_CHARS
 from clawtrio.context.images import with_fewer_images
 from clawtrio.context.mend import mend
+from clawtrio.context.shrink import Shrinker
 from clawtrio.errors import ModelError
 from clawtrio.http import HttpClient, is_loopback
 from clawtrio.jsontext import well_formed
-from clawtrio.messages import AssistantMessage, Cost, Usage
+from clawtrio.messages import AssistantMessage
 from clawtrio.providers.api import Delta, Model, OnDelta, Provider, Request
-from clawtrio.providers.catalog import PROVIDERS
+from clawtrio.providers.catalog import PROVIDERS, priced
 from clawtrio.providers.credentials import Key, Keyring
 from clawtrio.providers.directory import Directory
 from clawtrio.providers.failover import KEY_FAULTS, LONGEST_WAIT_S, Health, Route, retry_delay_s
-from clawtrio.providers.faults import check_answer, refuses_images, refuses_thinking
-from clawtrio.providers.remote import Access, Api, Remote
+from clawtrio.providers.faults import check_answer, outgrown_rate, refuses_images, refuses_thinking
+from clawtrio.providers.remote import Access, Api, Remote, output_limit
 
 API_MODULES: Final = {
     "openai-completions": "openai_chat",
     "openai-responses": "openai_responses",
     "anthropic-messages": "anthropic",
     "google-generative-ai": "gemini",
+    "ollama": "ollama",
 }
 LOCAL_PATIENCE_FACTOR: Final = 10
 """A model on this machine may read a long prompt for many minutes before its first word."""
@@ -60,6 +62,7 @@ class Models:
         self._directory = Directory(config, self._own)
         self._keyring = Keyring(config, clock)
         self._health = Health()
+        self._shrinker = Shrinker()
         self._apis: dict[str, Api] = {}
 
     def resolve(self, ref: str, agent: Agent) -> Model:
@@ -105,7 +108,10 @@ class Models:
         relay = _Relay(on_delta, on_retry)
         routes = [Route(model, key) for model in chain for key in await self._keys(model, profile)]
         routes = self._health.best_first(routes, trio.current_time())
+        if any(model.sees_images for model in chain):
+            request = replace(request, messages=await self._shrinker.fit(request.messages))
         failures: dict[str, ModelError] = {}
+        is_over_rate = False
         while routes:
             route, *routes = routes
             try:
@@ -114,6 +120,7 @@ class Models:
                 if error.fault == "overflow":
                     relay.take_back()
                     raise
+                is_over_rate = is_over_rate or bool(outgrown_rate(error, request))
                 if error.fault in ("auth", "billing"):
                     self._keyring.forget()
                 elif error.fault not in KEY_FAULTS or route.model.ref in failures:
@@ -122,6 +129,9 @@ class Models:
         # The primary's fault is the one to act on, whichever model was tried first.
         errors = [(model.ref, failures[model.ref]) for model in chain]
         message = "\n".join(f"{ref}: {error}" for ref, error in errors)
+        if is_over_rate:  # Nobody takes it at this size, now or later.
+            relay.take_back()
+            raise ModelError(message, "overflow")
         raise ModelError(message, errors[0][1].fault, retry_after_s=errors[0][1].retry_after_s)
 
     async def _prepare(self) -> None:
@@ -163,6 +173,11 @@ class Models:
                 continue
             if refuses_images(error) and (fewer := with_fewer_images(request.messages)):
                 request = replace(request, messages=fewer)
+                continue
+            if rate := outgrown_rate(error, request):
+                if output_limit(request) <= rate // 4:
+                    raise error  # The route stays in good health, since it serves smaller requests.
+                request = replace(request, max_tokens=rate // 4)  # Room for the answer counts against the rate too.
                 continue
             failures += 1
             delay = retry_delay_s(error, failures, has_other_key=has_other_key, has_fallback=bool(others))
@@ -231,7 +246,7 @@ class Models:
     def _api(self, model: Model) -> Api:
         if model.api not in self._apis:
             if model.api not in API_MODULES:
-                served = ", ".join([*API_MODULES, "ollama"])
+                served = ", ".join(API_MODULES)
                 raise ModelError(f"The api {model.api!r} is not served. These are: {served}.", "not_found")
             self._apis[model.api] = cast("Api", importlib.import_module(f"{__package__}.{API_MODULES[model.api]}"))
         return self._apis[model.api]
@@ -283,15 +298,3 @@ def _host(url: str) -> str:
         return urlsplit(url).hostname or ""
     except ValueError:
         return ""
-
-
-def priced(usage: Usage, price: Cost) -> Usage:
-    """A cost that the provider itself reports is kept."""
-    parts = (
-        usage.input * price.input / 1e6,
-        usage.output * price.output / 1e6,
-        usage.cache_read * price.cache_read / 1e6,
-        usage.cache_write * price.cache_write / 1e6,
-    )
-    cost = usage.cost if usage.cost.total else Cost(*parts, sum(parts))
-    return replace(usage, total_tokens=usage.total_tokens or usage.prompt + usage.output, cost=cost)

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions, as OpenAI, Ollama, llama.cpp, vLLM, OpenRouter and many others speak them."""
+"""OpenAI's chat completions, as OpenAI, llama.cpp, vLLM, OpenRouter and many others speak them."""
 
 from __future__ import annotations
 
@@ -22,9 +22,11 @@ from clawtrio.providers.remote import (
     bearer,
     data_url,
     encode,
+    function_tools,
     output_limit,
     reasoning_effort,
     sampling,
+    service_tier,
     stopped_by_provider,
 )
 from clawtrio.providers.think_tags import TaggedText
@@ -44,11 +46,8 @@ def build(request: Request, access: Access) -> Post:
         body["stream_options"] = {"include_usage": True}
     if compat.get("supportsStore", is_openai):
         body["store"] = False
-    if request.tools and compat.get("supportsTools", True):
-        body["tools"] = [
-            {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
-            for t in request.tools
-        ]
+    if tools := function_tools(request):
+        body["tools"] = tools
     if model.reasoning:
         body |= _thinking(request, compat.get("thinkingFormat", "openrouter" if is_openrouter else "openai"))
     if is_openrouter and model.id.startswith("anthropic/") and model.params.get("cacheRetention") != "none":
@@ -58,7 +57,7 @@ def build(request: Request, access: Access) -> Post:
         body["chat_template_kwargs"] = body.get("chat_template_kwargs", {}) | template_arguments
     if is_openrouter and "provider" in model.params:
         body["provider"] = model.params["provider"]
-    return Post(f"{base_url}/chat/completions", bearer(access), body)
+    return Post(f"{base_url}/chat/completions", bearer(access), body | service_tier(request, access))
 
 
 def _mark_for_cache(messages: list[Json]) -> None:
@@ -207,6 +206,7 @@ class _Choice(Struct):
 
 class _Chunk(Struct):
     id: str | None = None
+    service_tier: str | None = None
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -233,6 +233,7 @@ class _Reader:
         if error := chunk.error or choice.error:
             raise error_from_json(error)
         draft.response_id = draft.response_id or chunk.id or None
+        draft.service_tier = chunk.service_tier or draft.service_tier
         if delta := choice.delta or choice.message:
             self._read_delta(delta)
         if usage := chunk.usage or choice.usage:

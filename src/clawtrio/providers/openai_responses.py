@@ -25,6 +25,7 @@ from clawtrio.providers.remote import (
     output_limit,
     reasoning_effort,
     sampling,
+    service_tier,
     stopped_by_provider,
 )
 
@@ -66,7 +67,7 @@ def build(request: Request, access: Access) -> Post:
         body["include"] = ["reasoning.encrypted_content"]
         if effort:
             body["reasoning"] = {"effort": effort} if effort == "none" else {"effort": effort, "summary": "auto"}
-    return Post(f"{access.base_url}/responses", bearer(access), body)
+    return Post(f"{access.base_url}/responses", bearer(access), body | service_tier(request, access))
 
 
 def _input(request: Request) -> list[Json | Raw]:
@@ -169,6 +170,7 @@ class _Response(Struct):
     id: str | None = None
     usage: _Usage | None = None
     error: Any = None
+    service_tier: str | None = None
     incomplete_details: Json | None = None
 
 
@@ -237,7 +239,7 @@ class _Reader:
                 cache_read=details.cached_tokens,
                 cache_write=details.cache_write_tokens,
             )
-        draft.response_id = response.id
+        draft.response_id, draft.service_tier = response.id, response.service_tier
         draft.stop = "length" if reason or event_type == "response.incomplete" else "stop"
         draft.is_closed = True
 

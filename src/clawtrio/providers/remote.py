@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -10,7 +10,7 @@ import trio
 
 from clawtrio.clock import Clock
 from clawtrio.errors import ModelError
-from clawtrio.http import HttpClient, HttpError, Response, Unsendable
+from clawtrio.http import Event, HttpClient, HttpError, Response, Unsendable
 from clawtrio.jsontext import well_formed
 from clawtrio.messages import AssistantMessage, Image
 from clawtrio.providers.api import OnDelta, Request
@@ -69,10 +69,12 @@ class Remote(msgspec.Struct, frozen=True):
                 if response.status >= 300 or "html" in media_type:
                     raise error_from_response(response.status, response.headers, await response.read(), self.clock())
                 read = self.api.reader(draft)
-                if "json" in media_type:  # An error under status 200, or a server that does not stream.
+                if "ndjson" in media_type:
+                    await _read_stream(response, response.receive_lines, read, draft)
+                elif "json" in media_type:  # An error under status 200, or a server that does not stream.
                     read(await response.read())
                 else:
-                    await _read_stream(response, read, draft)
+                    await _read_stream(response, response.receive_events, read, draft)
         except Unsendable as error:
             raise ModelError(str(error), "bad_request") from None
         except HttpError as error:
@@ -83,9 +85,11 @@ class Remote(msgspec.Struct, frozen=True):
         return draft.finish()
 
 
-async def _read_stream(response: Response, read: Callable[[bytes], None], draft: Draft) -> None:
+async def _read_stream(
+    response: Response, receive: Callable[[], Awaitable[list[Event]]], read: Callable[[bytes], None], draft: Draft
+) -> None:
     with trio.CancelScope() as scope:
-        while events := await response.receive_events():
+        while events := await receive():
             for event in events:
                 if event.data.strip():
                     read(event.data)
@@ -129,6 +133,20 @@ def bearer(access: Access) -> dict[str, str]:
 
 def data_url(image: Image) -> str:
     return f"data:{image.mime_type};base64,{image.data}"
+
+
+def function_tools(request: Request) -> list[Json]:
+    """The tools in the form of OpenAI's chat completions."""
+    return [
+        {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
+        for t in request.tools
+        if request.model.compat.get("supportsTools", True)
+    ]
+
+
+def service_tier(request: Request, access: Access) -> Json:
+    """Only OpenAI itself is asked for it: others refuse the field, or give it other meanings and prices."""
+    return {"service_tier": "priority"} if request.fast and "//api.openai.com/" in access.base_url else {}
 
 
 def output_limit(request: Request) -> int:

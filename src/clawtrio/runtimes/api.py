@@ -24,6 +24,8 @@ class Job(Struct, frozen=True, kw_only=True):
     tools: tuple[Tool, ...]
     thinking: str = "off"
     auth_profile: str | None = None
+    fast_mode: object = None
+    """The session's `fastMode`: true, false, `auto`, or None for the model's own."""
 
     @property
     def overhead_tokens(self) -> int:

@@ -51,7 +51,7 @@ class Runtimes:
         failures: list[ModelError] = []
         # The embedded loop does its own failover, so it gets neighbouring models together.
         for _, models in groupby(job.models, lambda model: model.runtime and model.ref):
-            part = structs.replace(job, models=list(models))
+            part = structs.replace(job, models=list(models), fast_mode=context.row.stored.get("fastMode"))
             if failures:
                 conversation.take_back()
             try:

@@ -51,14 +51,14 @@ class CliRuntime:
             await held.enter_async_context(errand.under_way(can_ask=False))
             output, failure = await self._attempt(errand)
             if failure and errand.resumed:
-                await errand.forget_session()  # It may be what is broken, and the transcript has all that was said.
+                await errand.rebind(None)  # It may be what is broken, and the transcript has all that was said.
                 if _LOST_SESSION.match(" ".join(failure.split())) and not errand.answers.has_spoken:
                     output, failure = await self._attempt(errand)
             if failure and errand.answers.has_spoken:  # What it did is not known, so no fallback may do it again.
                 raise ClawtrioError(str(errand.fail(failure)))
             if failure:
                 raise errand.fail(failure)
-            await errand.finish(output.usage, output.session_id if self._has_sessions else None)
+            await errand.finish(output.session_id if self._has_sessions else None)
 
     async def _attempt(self, errand: Errand) -> tuple[Output, str | None]:
         backend, resumed = self._backend, errand.resumed
@@ -77,6 +77,7 @@ class CliRuntime:
                 await child.follow(output.feed, LINGER_S)
                 failure = None if child.process.returncode == 0 else child.ending
         output.end()
+        errand.usage = output.usage
         return output, " ".join(filter(None, (output.error, failure))) or None
 
     async def _invocation(self, errand: Errand, session_id: str | None, folder: Path) -> tuple[list[str], str]:

@@ -94,9 +94,10 @@ def usage_of(counts: dict[str, Any]) -> Usage:
 
     # OpenAI and Google count cached tokens among the input, and Anthropic beside it.
     within = count("cached_input_tokens", "cachedInputTokens", "cached")
+    written_within = count("cache_write_input_tokens", "cacheWriteInputTokens")
     return Usage(
-        input=max(count("input_tokens", "inputTokens", "prompt_tokens") - within, 0) or count("input"),
+        input=max(count("input_tokens", "inputTokens", "prompt_tokens") - within - written_within, 0) or count("input"),
         output=count("output_tokens", "outputTokens", "completion_tokens", "output"),
         cache_read=within or count("cache_read_input_tokens", "cacheRead"),
-        cache_write=count("cache_creation_input_tokens", "cacheWrite"),
+        cache_write=written_within or count("cache_creation_input_tokens", "cacheWrite"),
     )

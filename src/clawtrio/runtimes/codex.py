@@ -42,7 +42,7 @@ class CodexRuntime:
             finally:
                 conversation.refuse_steering()
             await trio.lowlevel.checkpoint_if_cancelled()
-            await errand.finish(turn.events.usage, turn.events.thread_id, tools_hash=digest(turn.tools))
+            await errand.finish(turn.events.thread_id, turn.events.last_call, tools_hash=digest(turn.tools))
 
 
 class _Turn:
@@ -85,7 +85,8 @@ class _Turn:
         await peer.notify("initialized")
         self.events.thread_id = await self._open_thread(peer)
         text, images = await errand.briefing(keeps_instructions=True)
-        effort = {} if errand.job.thinking == "off" else {"effort": errand.job.thinking}
+        level = errand.job.thinking
+        effort = {} if level == "off" else {"effort": "low" if level == "minimal" else level}  # Its models lack that.
         asked = {"threadId": self.events.thread_id, "input": _input(text, images), **effort}
         self.events.turn_id = _id_of(await self._request(peer, "turn/start", asked), "turn")
 
@@ -115,7 +116,7 @@ class _Turn:
 
         async def notice_exit() -> None:
             await peer.closed.wait()
-            events.end(peer.close_reason)
+            events.end(self._errand.fail(peer.close_reason))
 
         async with open_plain_nursery() as nursery:
             nursery.start_soon(notice_exit)
@@ -123,8 +124,10 @@ class _Turn:
             await self._await_end()
             async with self._steering:  # The answer to a steer on its way decides whose its messages are.
                 nursery.cancel_scope.cancel()
+        if events.is_refused:
+            await self._errand.rebind(None)
         if events.failure:
-            raise self._errand.fail(events.failure)
+            raise events.failure
 
     async def _await_end(self) -> None:
         events, idle_s = self.events, self._server.turn_completion_idle_timeout_ms / 1000
@@ -133,7 +136,8 @@ class _Turn:
             allowed_s = math.inf if events.requests else LONGEST_SILENCE_S if events.open_items else idle_s
             left_s = events.heard_s + allowed_s - trio.current_time()
             if left_s <= 0:
-                events.end(None if events.has_answered else f"It went quiet for {allowed_s:g} s, and was interrupted.")
+                silence = self._errand.fail(f"It went quiet for {allowed_s:g} s, and was interrupted.")
+                events.end(None if events.has_answered else silence)
             with trio.move_on_after(max(min(left_s, idle_s), 0)):
                 await events.ended.wait()
 
@@ -153,6 +157,7 @@ class _Turn:
                     errand.conversation.refuse_steering()  # Later ones too, or they would overtake these.
                     return
                 events.has_answered = False
+                errand.answers.move_on()
                 errand.conversation.accept_steering()
 
     async def _interrupt(self, peer: Peer) -> None:

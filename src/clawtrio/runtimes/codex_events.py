@@ -10,8 +10,8 @@ import msgspec
 import trio
 
 from clawtrio.config.models import CodexServer
-from clawtrio.errors import ToolError
-from clawtrio.messages import ContextUsage, Text, ToolCall, ToolResult, Usage
+from clawtrio.errors import ClawtrioError, LimitReached, ToolError
+from clawtrio.messages import Text, ToolCall, ToolResult, Usage
 from clawtrio.runtimes.cli_output import usage_of, words
 from clawtrio.runtimes.errand import Errand
 from clawtrio.tools.approval import clear_action, clear_command
@@ -36,21 +36,23 @@ class Events:
         self.turn_id: str | None = None
         self.tools = [tool for tool in errand.job.tools if {"fs", "runtime"}.isdisjoint(tool.groups)]
         """The gateway's tools that Codex has no counterpart of."""
-        self.usage = Usage()
+        self.last_call = Usage()
         self.heard_s = trio.current_time()
         self.open_items: dict[str, dict[str, Any]] = {}
         self.requests: set[trio.CancelScope] = set()
         self.has_answered = False
         """Whether the last thing that it did was to finish an answer."""
-        self.failure: str | None = None
+        self.failure: ClawtrioError | None = None
+        self.is_refused = False
+        """Whether the model's API refused the thread itself, as it would again."""
         self.ended = trio.Event()
         self.completed = trio.Event()
         """Set when Codex itself says that the turn is over."""
         self._errand, self._answers = errand, errand.answers
         self._one_tool = trio.Lock()
-        self._counted: object = None
+        self._counted: dict[str, object] = {}
 
-    def end(self, failure: str | None) -> None:
+    def end(self, failure: ClawtrioError | None) -> None:
         if not self.ended.is_set():
             self.failure = failure
             self.ended.set()
@@ -65,18 +67,32 @@ class Events:
             return
         is_ours = params.get("threadId", self.thread_id) == self.thread_id  # Its subagents have threads of their own.
         if is_ours and method == "turn/completed":
-            self.completed.set()
-            self.end(_failure(params.get("turn")))
+            self._conclude(params.get("turn"))
         if self.ended.is_set():
             return
         if method.startswith("item/") and params.get("delta") != "":
             self.heard_s = trio.current_time()
             self._answers.progress()
-        if is_ours:
+        if method == "thread/tokenUsage/updated":
+            self._count(params, is_ours)
+        elif is_ours:
             self._take_own(method, params)
+
+    def _conclude(self, turn: Any) -> None:
+        self.completed.set()
+        fields = turn if isinstance(turn, dict) else {}
+        if (status := fields.get("status", "completed")) == "completed":
+            self.end(None)
+            return
+        error = fields.get("error")
+        cause = error.get("codexErrorInfo") if isinstance(error, dict) else None
+        self.is_refused = cause == "badRequest" or "invalid_request_error" in words(error)
+        self.end(self._errand.fail(words(error) or f"Its turn ended as {status}."))
 
     def _take_own(self, method: str, params: dict[str, Any]) -> None:
         match method, params:
+            case "turn/started", {"turn": {"id": str(turn_id)}}:
+                self.turn_id = turn_id
             case "item/agentMessage/delta", {"delta": str(text)}:
                 self._answers.stream(text)
             case "item/reasoning/summaryTextDelta" | "item/reasoning/textDelta", {"delta": str(text)}:
@@ -90,30 +106,34 @@ class Events:
             case "error", {"willRetry": True}:
                 self._answers.take_back()
                 self.open_items = {key: item for key, item in self.open_items.items() if item["type"] in _ARGUMENTS}
-            case "thread/tokenUsage/updated", {"tokenUsage": {"last": dict(last)} as counts}:
-                # On resuming it repeats the figures of the turn before.
-                if self.turn_id and params.get("turnId", self.turn_id) == self.turn_id and counts != self._counted:
-                    self._count(usage_of(last))
-                self._counted = counts
 
     def _complete(self, item: dict[str, Any]) -> None:
         self.open_items.pop(str(item.get("id")), None)
         if item.get("type") == "agentMessage":
             self._answers.say(words(item.get("text")))
-            self.has_answered = item.get("phase") != "commentary"
+            self.has_answered = item.get("phase") in (None, "final_answer")
         else:
             outcome = words(item.get("aggregatedOutput") or item.get("result") or item.get("error"))
             status = str(item.get("status", "completed"))
             self._answers.result(str(item.get("id")), outcome or status, is_error=status != "completed")
 
-    def _count(self, call: Usage) -> None:
-        so_far = self.usage
-        self.usage = Usage(
-            input=so_far.input + call.input,
-            output=so_far.output + call.output,
-            cache_read=so_far.cache_read + call.cache_read,
-            context_usage=ContextUsage("available", call.prompt, call.context),
-        )
+    def _count(self, params: dict[str, Any], is_ours: bool) -> None:
+        """A model call is reported once its tools have run, so unless it answered, another is about to be made."""
+        thread, counts = str(params.get("threadId")), params.get("tokenUsage")
+        is_repeated, self._counted[thread] = counts == self._counted.get(thread), counts
+        # On resuming it repeats the figures of the turn before.
+        is_stale = not self.turn_id or (is_ours and params.get("turnId", self.turn_id) != self.turn_id)
+        if is_repeated or is_stale or not isinstance(counts, dict) or not isinstance(counts.get("last"), dict):
+            return
+        call = usage_of(counts["last"])
+        self._errand.count_call(call, self._errand.model.price)
+        if is_ours:
+            self.last_call = call
+        if not self.has_answered:
+            try:
+                self._errand.check_limits()
+            except LimitReached as limit:
+                self.end(limit)
 
     async def answer(self, method: str, params: Any) -> Any:
         with trio.CancelScope() as request:
@@ -186,12 +206,6 @@ class Events:
             for block in result.content
         ]
         return {"contentItems": items, "success": not result.is_error}
-
-
-def _failure(turn: Any) -> str | None:
-    fields = turn if isinstance(turn, dict) else {}
-    status = fields.get("status", "completed")
-    return None if status == "completed" else words(fields.get("error")) or f"Its turn ended as {status}."
 
 
 def _are_plain_files(workspace: Path, paths: list[str]) -> bool:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Final
 
 import trio
 
-from clawtrio.errors import LimitReached, ModelError
+from clawtrio.errors import ModelError
 from clawtrio.messages import AssistantMessage, ToolCall
 from clawtrio.providers.api import Request
 from clawtrio.runtimes.api import Conversation, Job
-from clawtrio.runtimes.meter import Meter
+from clawtrio.runtimes.meter import Meter, out_of_steps
+
+FAST_AUTO_S: Final = 60
 
 
 class EmbeddedRuntime:
@@ -20,10 +23,10 @@ class EmbeddedRuntime:
         self._meter, self._max_steps = meter, max_steps
 
     async def run(self, job: Job, conversation: Conversation) -> None:
-        spent_usd = 0.0
+        spent_usd, began_s = 0.0, trio.current_time()
         for steps_left in reversed(range(self._max_steps)):
             self._meter.check_run(spent_usd)
-            answer = await self._ask(job, conversation)
+            answer = await self._ask(job, conversation, _is_fast(job, trio.current_time() - began_s))
             spent_usd += answer.usage.cost.total
             conversation.add(answer)
             if calls := answer.tool_calls:
@@ -35,9 +38,9 @@ class EmbeddedRuntime:
                 await conversation.save()
             elif not steps_left or not conversation.take_steering(closing=True):
                 return
-        raise LimitReached(f"Stopped after {self._max_steps} model calls without an answer (the maxSteps setting).")
+        raise out_of_steps(self._max_steps)
 
-    async def _ask(self, job: Job, conversation: Conversation) -> AssistantMessage:
+    async def _ask(self, job: Job, conversation: Conversation, fast: bool | None) -> AssistantMessage:
         while True:  # `make_room` gives up after a few attempts.
             prompt = await conversation.prompt()
             request = Request(
@@ -47,15 +50,29 @@ class EmbeddedRuntime:
                 tools=job.tools,
                 thinking=job.thinking,
                 max_tokens=prompt.max_tokens,
+                fast=fast,
             )
             try:
                 return await self._meter.complete(
                     job.models, request, conversation.show, on_retry=conversation.take_back, profile=job.auth_profile
                 )
-            except ModelError as error:
-                if error.fault != "overflow":
+            except ModelError as refusal:
+                if refusal.fault != "overflow":
                     raise
-            await conversation.make_room()
+                said = str(refusal)
+            try:
+                await conversation.make_room()
+            except ModelError as error:
+                raise ModelError(f"{error} The provider said: {said}", error.fault) from None
+
+
+def _is_fast(job: Job, elapsed_s: float) -> bool | None:
+    params = job.models[0].params
+    mode = params.get("fastMode") if job.fast_mode is None else job.fast_mode
+    if mode == "auto":
+        cutoff_s = params.get("fastAutoOnSeconds")
+        return elapsed_s < (cutoff_s if isinstance(cutoff_s, int | float) else FAST_AUTO_S)
+    return mode if isinstance(mode, bool) else None
 
 
 async def _call_tools(job: Job, conversation: Conversation, calls: Sequence[ToolCall]) -> None:

@@ -5,25 +5,25 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Final
 
 import msgspec
 import trio
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from clawtrio.clock import Clock
 from clawtrio.config.resolved import Config
-from clawtrio.errors import ModelError
-from clawtrio.messages import Image, Usage
+from clawtrio.errors import ModelError, StorageError
+from clawtrio.messages import ContextUsage, Cost, Image, Usage
 from clawtrio.nursery import open_plain_nursery
-from clawtrio.providers.models import priced
+from clawtrio.providers.catalog import priced
 from clawtrio.runtimes.answers import Answers
 from clawtrio.runtimes.api import Hosted, Job
 from clawtrio.runtimes.choice import HANDED_OVER
 from clawtrio.runtimes.handover import Binding, binding_changes, briefing, is_usable_id, known_count, stored_binding
-from clawtrio.runtimes.meter import Meter
+from clawtrio.runtimes.meter import Meter, out_of_steps
 from clawtrio.storage.rows import RowChanges
 from clawtrio.tools.approval import verdict_on_any_command
 from clawtrio.tools.processes import Processes
@@ -55,12 +55,34 @@ class Errand:
         self._known = known_count(conversation.branch.items, self.resumed, self.name) if self.resumed else None
         if self._known is None:
             self.resumed = None
+        self.usage = Usage()
+        """Of the whole turn so far. It counts towards the day's spending however the turn ends."""
+        self._steps = 0
         self._services = services
         self._saving = trio.Lock()
 
     def fail(self, why: str) -> ModelError:
         """A failure after which a fallback may take over."""
         return ModelError(f"{self.name}: {why[-2000:]}")
+
+    def count_call(self, call: Usage, price: Cost) -> None:
+        """The program has made one model call."""
+        so_far, call = self.usage, priced(call, price)
+        self._steps += 1
+        self.usage = Usage(
+            input=so_far.input + call.input,
+            output=so_far.output + call.output,
+            cache_read=so_far.cache_read + call.cache_read,
+            cache_write=so_far.cache_write + call.cache_write,
+            cost=Cost(*map(sum, zip(structs.astuple(so_far.cost), structs.astuple(call.cost), strict=True))),
+        )
+
+    def check_limits(self) -> None:
+        """Raises `LimitReached` if the program may make no further model call."""
+        self._services.meter.check_run(self.usage.cost.total)
+        self._services.meter.check_day(self.usage.cost.total)
+        if self._steps >= self.config.own.max_steps:
+            raise out_of_steps(self._steps)
 
     def may_use_web(self) -> bool:
         return all(self.agent.tools.permits(name, ("web",)) for name in ("web_search", "web_fetch"))
@@ -84,9 +106,10 @@ class Errand:
             self.job.system if changed else "",
         )
 
-    async def forget_session(self) -> None:
-        self.resumed = None
-        await self.save(binding_changes(self.context.row, self.name, None))
+    async def rebind(self, binding: Binding | None) -> None:
+        """With None, the next attempt begins a session that is told the whole conversation."""
+        self.resumed = binding
+        await self.save(binding_changes(self.context.row, self.name, binding))
 
     async def note_process(self, pid: int) -> None:
         await self._services.processes.journal(self.marker, pid)
@@ -97,25 +120,31 @@ class Errand:
                 await self.conversation.save(changes)
 
     async def finish(
-        self, usage: Usage, session_id: str | None, *, tools_hash: str | None = None, cost_usd: float = 0.0
+        self,
+        session_id: str | None,
+        last_call: Usage | None = None,
+        *,
+        tools_hash: str | None = None,
+        cost_usd: float = 0.0,
     ) -> None:
         """Store the last answer, and with it the session that now knows the whole conversation."""
         if not self.answers.has_spoken:
             raise self.fail("It gave an empty answer.")
-        usage, binding = priced(usage, self.model.price), None
+        usage, binding = priced(self.usage, self.model.price), None
+        if last_call and last_call.prompt:
+            usage = structs.replace(usage, context_usage=ContextUsage("available", last_call.prompt, last_call.context))
         self.answers.close_calls()
         self.answers.add("stop", usage=usage)
         if session_id and is_usable_id(session_id):
             seen = self.conversation.branch.items[-1].entry_id
             binding = Binding(session_id, seen, digest(self.job.system), tools_hash, cost_usd)
         await self.save({**binding_changes(self.context.row, self.name, binding), HANDED_OVER: None})
-        await self._services.meter.count(usage.cost.total)
 
     @asynccontextmanager
     async def under_way(self, *, can_ask: bool) -> AsyncIterator[trio.Nursery]:
         """`can_ask` is whether the program asks before it runs a command."""
         await self._check_rights(can_ask)
-        self._services.meter.check_day()
+        self.check_limits()
         await self.save({HANDED_OVER: self.context.message.run_id})
         try:
             await self.note_process(0)  # Its marker alone, so that there is no moment at which a crash would lose it.
@@ -126,6 +155,8 @@ class Errand:
             raise self.fail(str(error)) from error
         finally:
             self.answers.close_calls()
+            with trio.CancelScope(shield=True), suppress(StorageError):
+                await self._services.meter.count(priced(self.usage, self.model.price).cost.total)
             await self._services.processes.forget(self.marker)
 
     async def _check_rights(self, can_ask: bool) -> None:

@@ -49,10 +49,15 @@ class Meter:
         await self.count(answer.usage.cost.total)
         return answer
 
-    def check_day(self) -> None:
+    def check_day(self, uncounted_usd: float = 0.0) -> None:
         limit_usd = self._per_day_usd
-        if limit_usd is not None and (spent_usd := self._spent_usd.get(self._today(), 0.0)) >= limit_usd:
+        if limit_usd is not None and (spent_usd := self._spent_today_usd() + uncounted_usd) >= limit_usd:
             raise LimitReached(f"Today's model calls cost ${spent_usd:.2f}, and spend.perDayUsd is ${limit_usd:.2f}.")
+
+    def budget_usd(self) -> float | None:
+        """What a run that begins now may cost."""
+        left_today = None if self._per_day_usd is None else self._per_day_usd - self._spent_today_usd()
+        return min((limit for limit in (self._per_run_usd, left_today) if limit is not None), default=None)
 
     async def count(self, cost_usd: float) -> None:
         if self._per_day_usd is not None and cost_usd:
@@ -64,5 +69,12 @@ class Meter:
             self._spent_usd = add(self._spent_usd)  # It counts even if it cannot be stored.
             self._spent_usd = await self._records.update("spend", "day", add)
 
+    def _spent_today_usd(self) -> float:
+        return self._spent_usd.get(self._today(), 0.0)
+
     def _today(self) -> str:
         return date.fromtimestamp(self._clock() / 1000).isoformat()
+
+
+def out_of_steps(max_steps: int) -> LimitReached:
+    return LimitReached(f"Stopped after {max_steps} model calls without an answer (the maxSteps setting).")
