@@ -3,18 +3,23 @@
 import json
 import os
 from functools import partial
+from importlib.resources import files
 
+import psycopg
 import pytest
 import trio
 
 import clawtrio
+from clawtrio import events
 from clawtrio.cli import main
 from clawtrio.envelope import Outgoing, Route
 from clawtrio.errors import ConfigError, StorageError
 from clawtrio.messages import Usage
+from clawtrio.storage.postgres import schema
 from clawtrio.storage.rows import RowQuery
-from tests.support.postgres import PASSWORD, sql
+from tests.support.postgres import PASSWORD, sql, until
 from tests.support.storage_kit import MAIN, NOW, OTHER, State, context, message, outcome, say
+from tests.support.transcripts import reply
 
 DAY_MS = 86_400_000
 OLD = (
@@ -90,6 +95,21 @@ async def test_commands_read_what_another_node_wrote(cli, cluster, tmp_path):
     assert ((await cli(elsewhere, "queue", "abort", "--all"))[0], (await turn.outcome()).status) == (0, "aborted")
 
 
+async def test_a_copied_transcript_counts_and_reads_as_the_file_did(cli, tmp_path, database_url):
+    """It is of version 1, so its first turn rewrites it, and its last line has no newline."""
+    state = State(tmp_path / "state")
+    state.write_store({MAIN: {"sessionId": "old", "updatedAt": NOW}})
+    (state.sessions / "old.jsonl").write_bytes(b'{"type":"session","id":"old"}\n' + json.dumps(reply(7)).encode())
+    await cli(state, "storage", "copy", "in")
+    async with shared(state, database_url) as storage:
+        for text in ("one", "two"):
+            row = await storage.row(MAIN)
+            assert (await storage.usage(row)).input == 7
+            copy = (await storage.folder(row) / "old.jsonl").read_bytes()
+            assert copy == await storage.read(row, lambda source: source.read(0, source.size))
+            await say(storage, MAIN, text)
+
+
 async def test_what_has_expired_is_removed(tmp_path, database_url):
     state, run = State(tmp_path), "agent:main:subagent:1"
     async with shared(state, database_url) as storage:
@@ -112,6 +132,42 @@ async def test_nodes_may_start_at_once_but_not_on_a_newer_schema(cluster):
     sql(cluster.url, "UPDATE version SET number = number + 1")
     with pytest.raises(StorageError, match="newer clawtrio"):
         await cluster.add()
+
+
+async def test_an_older_schema_is_brought_up_to_date(tmp_path, database_url):
+    sql(database_url, f"CREATE SCHEMA clawtrio; {files(schema.__package__).joinpath('schema_1.sql').read_text()}")
+    sql(database_url, "UPDATE version SET number = 1; INSERT INTO records VALUES ('count', 'c', '1')")
+    async with shared(State(tmp_path), database_url) as storage:
+        assert await storage.records.update("count", "c", lambda count: count + 1) == 2
+
+
+async def test_a_role_needs_only_a_schema_that_was_made_for_it(tmp_path, postgres):
+    name = postgres.new_database().rpartition("/")[2]
+    sql(postgres.url(name, "postgres"), "CREATE ROLE modest LOGIN; CREATE SCHEMA clawtrio AUTHORIZATION modest")
+    async with shared(State(tmp_path), postgres.url(name, "modest")) as storage:
+        await say(storage, MAIN, "hello")
+        assert await context(storage) == ["hello"]
+
+
+async def test_events_travel_on_a_channel_whose_name_only_the_role_can_read(cluster, postgres):
+    """PostgreSQL has no rights for channels, and lets every role connect to every database."""
+    one, two = await cluster.pair()
+    with psycopg.connect(cluster.url, autocommit=True) as listener:
+        listener.execute("LISTEN clawtrio")
+        await one.turn("private")
+        await until(lambda: two.seen(events.Ended))
+        assert list(listener.notifies(timeout=0.05)) == []
+    [(channel,)] = sql(cluster.url, "SELECT channel FROM version")
+    assert sql(cluster.url, "SELECT FROM pg_proc WHERE position(%s IN prosrc) > 0", channel) == []
+
+
+@pytest.mark.parametrize("odd", ["\0", "\ud83d"])
+async def test_text_that_postgresql_refuses_is_not_cut_short(tmp_path, database_url, odd):
+    async with shared(State(tmp_path), database_url) as storage:
+        await storage.records.put(f"kind{odd}a", "id", 1)
+        assert [await storage.records.all(kind) for kind in (f"kind{odd}a", f"kind{odd}b")] == [{"id": 1}, {}]
+        await storage.settle([outcome("run")])
+        assert (await storage.turn(f"run{odd}"), await storage.outcomes(f"{MAIN}{odd}", 5)) == (None, [])
 
 
 @pytest.mark.parametrize(

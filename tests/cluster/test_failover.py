@@ -1,5 +1,6 @@
 """Nodes that leave, nodes that lose the database, and a database that goes away."""
 
+import msgspec
 import pytest
 import trio
 
@@ -9,7 +10,7 @@ from clawtrio.errors import Unavailable
 from clawtrio.storage.postgres.node import LeaseLost
 from clawtrio.testing import call
 from tests.support.postgres import Cable, said, sql, until
-from tests.support.storage_kit import add
+from tests.support.storage_kit import add, message
 from tests.support.world import MAIN, ended
 
 LEASE_S = 2
@@ -79,6 +80,31 @@ async def test_the_database_refuses_a_node_that_believes_it_still_holds_a_lease(
         with pytest.raises(LeaseLost):
             await claim.commit()
     assert sql(cluster.url, "SELECT FROM chunks") == []
+
+
+async def test_a_node_that_has_lost_its_leases_writes_no_record(cluster):
+    """Records hold the state of jobs and channels, which another node may have moved on by now."""
+    node = await cluster.add(lease_s=3600)
+    sql(cluster.url, "DELETE FROM nodes")
+    with pytest.raises(Unavailable):
+        await node.engine.records.put("job", "j", "stale")
+    assert sql(cluster.url, "SELECT FROM records") == []
+
+
+async def test_a_message_that_is_stored_long_after_its_send_was_refused_runs(cluster):
+    """No word of it comes, since the node that sent the statement holds the lease."""
+    node = await cluster.add(lease_s=LEASE_S)
+    await trio.sleep(0.3)
+    late = message("late")
+    take = "SELECT take(id, %s, true, 0, %s, %s) FROM nodes"
+    sql(cluster.url, take, MAIN, late.run_id, msgspec.json.encode(late))
+    assert said((await node.next_call(within_s=10)).news) == late.text
+
+
+async def test_a_request_to_a_node_that_has_gone_already_ends(cluster):
+    node = await cluster.add(lease_s=LEASE_S)
+    with trio.fail_after(10), pytest.raises(Unavailable, match="was lost"):
+        await node.engine.nodes._requests.ask(999, "anything", ())
 
 
 async def test_an_abort_waits_for_the_lease_of_a_dead_node(cluster, nursery):

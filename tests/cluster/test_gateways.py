@@ -98,12 +98,14 @@ async def test_a_job_fires_once_and_outlives_the_node_that_keeps_time(serve, nur
 
 async def test_a_heartbeat_fires_once(serve):
     beating = {"agents": {"defaults": {"heartbeat": {"every": "1s", "prompt": "Look around"}}}}
-    async with serve("one", beating) as one, serve("two", beating) as two:
-        one.model.otherwise = two.model.otherwise = "HEARTBEAT_OK"
-        client = await two.connect()
-        await client.frame(lambda frame: frame.get("event") == "heartbeat", 2)
-        assert (await client.call("last-heartbeat"))["status"] == "ok-token"
-        seconds = [state.run_id[:-3] for state in await two.engine.turns.ended()]
+    async with serve("one", beating) as one:
+        one.model.otherwise = "HEARTBEAT_OK"  # A beat can fall due while the other node starts.
+        async with serve("two", beating) as two:
+            two.model.otherwise = "HEARTBEAT_OK"
+            client = await two.connect()
+            await client.frame(lambda frame: frame.get("event") == "heartbeat", 2)
+            assert (await client.call("last-heartbeat"))["status"] == "ok-token"
+            seconds = [state.run_id[:-3] for state in await two.engine.turns.ended()]
     assert len(seconds) == len(set(seconds)) > 1
 
 

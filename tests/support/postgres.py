@@ -27,15 +27,22 @@ def find_programs():
     return Path(on_path).resolve().parent if on_path else debian[-1].parent if debian else None
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 class Server:
-    def __init__(self, folder, durable):
+    def __init__(self, folder, durable, standby_of=None):
         self._folder, self._programs, self._numbers = folder, find_programs(), itertools.count()
         self._user = pwd.getpwnam("nobody") if os.getuid() == 0 else None  # The server refuses to run as root.
         if self._user:
             os.chown(folder, self._user.pw_uid, self._user.pw_gid)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
-        self._run("initdb", "-A", "trust", "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync")
+        self.port = free_port()
+        if standby_of:
+            self._run("pg_basebackup", "-d", standby_of.url("postgres", "postgres"), "-R", "-N", "-c", "fast")
+        else:
+            self._run("initdb", "-A", "trust", "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync")
         # Without fsync, a commit still outlives a crash of the server, though not one of the machine.
         settings = f"port={self.port}\nlisten_addresses='127.0.0.1'\nunix_socket_directories=''\nfsync={durable}\n"
         with (folder / "postgresql.conf").open("a") as file:
@@ -52,6 +59,9 @@ class Server:
     def stop(self, check=True):
         """As a crash would."""
         self._run("pg_ctl", "-w", "-m", "immediate", "stop", check=check)
+
+    def promote(self):
+        self._run("pg_ctl", "-w", "promote")
 
     def cpu_s(self):
         """Of the server's processes that are alive. Linux only."""
@@ -77,14 +87,14 @@ def sql(url, statement, *values):
 
 
 @contextmanager
-def running_server(durable=False):
+def running_server(durable=False, standby_of=None):
     with tempfile.TemporaryDirectory(prefix="clawtrio-postgres-") as folder:
-        server = Server(Path(folder), durable)
+        server = Server(Path(folder), durable, standby_of)
         server.start()
         try:
-            # No superuser, so that nothing comes to depend on one.
-            grant = "CREATE ROLE clawtrio LOGIN CREATEDB; GRANT CREATE ON DATABASE postgres TO clawtrio"
-            sql(server.url("postgres", user="postgres"), grant)
+            if not standby_of:  # No superuser, so that nothing comes to depend on one.
+                grant = "CREATE ROLE clawtrio LOGIN CREATEDB; GRANT CREATE ON DATABASE postgres TO clawtrio"
+                sql(server.url("postgres", user="postgres"), grant)
             yield server
         finally:
             server.stop(check=False)
@@ -116,8 +126,10 @@ async def until(condition, within_s=20):
 class Cable:
     """A node's way to the server, which can stop carrying bytes as a lost network does, or drop its connections."""
 
-    def __init__(self, url):
-        self._target, self._is_whole, self._scopes = urlsplit(url), trio.Event(), set()
+    def __init__(self, url, tls=None):
+        """With an `ssl.SSLContext` it ends TLS, as the proxies in front of hosted databases do."""
+        self._target, self._tls, self._is_whole = urlsplit(url), tls, trio.Event()
+        self._scopes, self._forgotten, self._doomed = set(), set(), None
         self._is_whole.set()
 
     async def lay(self, nursery):
@@ -135,14 +147,34 @@ class Cable:
         for scope in self._scopes:
             scope.cancel()
 
+    def forget(self):
+        """The connections that are open carry nothing more, in silence, as after a failover. New ones work."""
+        self._forgotten |= self._scopes
+
+    def lose_answer_to(self, mark):
+        """Once, the server gets a statement that holds these bytes, and the connection drops in place of the answer."""
+        self._doomed = mark
+
     async def _carry(self, near):
+        is_doomed = False
+
         async def pump(source, sink):
+            nonlocal is_doomed
             with suppress(trio.BrokenResourceError):
                 async for data in source:
                     await self._is_whole.wait()
-                    await sink.send_all(data)
+                    if is_doomed:
+                        break
+                    if source is near and self._doomed and self._doomed in data:
+                        is_doomed, self._doomed = True, None
+                    if nursery.cancel_scope not in self._forgotten:
+                        await sink.send_all(data)
             nursery.cancel_scope.cancel()
 
+        if self._tls:
+            await near.receive_some()
+            await near.send_all(b"S")
+            near = trio.SSLStream(near, self._tls, server_side=True, https_compatible=True)
         async with await trio.open_tcp_stream("127.0.0.1", self._target.port) as far, trio.open_nursery() as nursery:
             self._scopes.add(nursery.cancel_scope)
             nursery.start_soon(pump, near, far)

@@ -125,15 +125,15 @@ def read_usage(
     return total.by_model_and_day()
 
 
-def extend_tally(source: Source, offset: int, earlier: bytes | None) -> tuple[int, bytes]:
-    """For a transcript that is no file: add its finished lines after `offset` to a tally. Returns how far that got."""
+def extend_tally(source: Source, offset: int, earlier: bytes | None) -> bytes:
+    """For a transcript that is no file, and so grows by whole lines: add what follows `offset` to a tally."""
     tally, buffer = msgspec.json.decode(earlier, type=_Tally) if earlier else _Tally(), bytearray()
     for at in range(offset, source.size, BUFFER_BYTES):
         buffer += source.read(at, min(BUFFER_BYTES, source.size - at))
         if finished := buffer.rfind(b"\n") + 1:
             tally.add_records(total_usage(buffer, finished))
             buffer = buffer[finished:]
-    return source.size - len(buffer), msgspec.json.encode(tally)
+    return msgspec.json.encode(tally.add_records(total_usage(buffer + b"\n", len(buffer) + 1)))
 
 
 def sum_tallies(tallies: Iterable[bytes]) -> UsageTotals:

@@ -64,11 +64,12 @@ class ClusterIntake(Intake):
         return answer.holder
 
     async def recover(self) -> None:
-        """Adopt the sessions that have messages and no node."""
+        """Adopt the sessions that have messages and no node, or a lease here that nothing looks after."""
         is_in_doubt, self._is_in_doubt = self._is_in_doubt, False
         try:
-            for key in await self._storage.held_with_messages() if is_in_doubt else ():
-                self._send_for(key)
+            for key in await self._storage.held_with_messages():
+                if is_in_doubt or key not in self._busy.by_key:
+                    self._send_for(key)
             tried: set[str] = set()
             while keys := set(await self._storage.unattended(ADOPTED_AT_ONCE)) - tried:
                 tried |= keys

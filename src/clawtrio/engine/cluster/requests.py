@@ -93,7 +93,11 @@ class Requests:
         self._bus.send("ask", number, name, arguments, to=node)
         asked = self._asked[number] = _Asked(node)
         try:
-            await asked.done.wait()
+            while not asked.done.is_set():
+                with trio.move_on_after(self._node.lease_s / 2):
+                    await asked.done.wait()
+                if node not in self._node.peers:  # It may have left before it was asked.
+                    break
         finally:
             del self._asked[number]
             if asked.answer is None:

@@ -14,6 +14,7 @@ from typing import Any, Final
 import trio
 
 from clawtrio.errors import ConfigError, StorageError
+from clawtrio.jsontext import well_formed
 
 try:
     import psycopg
@@ -33,7 +34,14 @@ Rows = list[tuple[Any, ...]]
 
 POOL_SIZE: Final = 8
 PATIENCE_S: Final = 10
-_DEFAULTS: Final = {"connect_timeout": 5, "keepalives_idle": 30, "tcp_user_timeout": 30_000}
+_DEFAULTS: Final = {
+    "connect_timeout": 5,
+    "keepalives_idle": 20,
+    "keepalives_interval": 5,
+    "tcp_user_timeout": 30_000,
+    "target_session_attrs": "read-write",  # Of several hosts, libpq would take a standby as well.
+}
+_MAX_CONNECTING: Final = 4 * POOL_SIZE  # Attempts that have been given up run on until their own timeout.
 _SESSION: Final = """
 SELECT set_config('search_path', 'clawtrio', false), set_config('client_min_messages', 'error', false),
     set_config('default_transaction_isolation', 'read committed', false), set_config('jit', 'off', false),
@@ -76,6 +84,10 @@ class Connection:
     def close(self) -> None:
         self._opened.close()
 
+    def interrupt(self) -> None:
+        """Have the statement that is waiting for the server raise `Away`."""
+        trio.lowlevel.notify_closing(self._socket)
+
     async def run(self, statement: str, *values: Value) -> Rows:
         """If this is cancelled or raises `Away`, the connection is closed."""
         try:
@@ -83,7 +95,7 @@ class Connection:
                 self._pq.send_prepare(name := b"s%d" % len(self._prepared), statement.encode())
                 await self._result()
                 self._prepared[statement] = name
-            sent = [value if value is None or isinstance(value, bytes) else str(value).encode() for value in values]
+            sent = [value if value is None or isinstance(value, bytes) else _as_text(value) for value in values]
             formats = [int(isinstance(value, bytes)) for value in values]
             self._pq.send_query_prepared(name, sent, formats, pq.Format.BINARY)
             return _rows(await self._result())
@@ -92,6 +104,8 @@ class Connection:
                 self.close()
             if isinstance(error, psycopg.Error):
                 raise _away(error) from None
+            if isinstance(error, trio.ClosedResourceError):
+                raise _away("the connection was lost") from None
             raise
 
     async def notices(self) -> Iterator[str]:
@@ -128,22 +142,40 @@ class Database:
         self.statements = 0
         self._settings = {**_DEFAULTS, **_parse(url), "application_name": self.name, "client_encoding": "UTF8"}
         self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
         self._places = trio.Semaphore(POOL_SIZE)
+        # Not the default limiter: the threads that read transcripts can fill it while they wait for a connection.
+        self._connecting = trio.CapacityLimiter(_MAX_CONNECTING)
 
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
 
-    def connect_blocking(self) -> BlockingConnection:
+    def hang_up(self) -> None:
+        """After a failover the old connections can stay silent, and each would be waited for in its turn."""
+        self.close()
+        for connection in self._busy:
+            connection.interrupt()
+
+    def connect_plain(self) -> BlockingConnection:
+        """Blocks. The connection has the server's own settings."""
         try:
-            opened = psycopg.connect(autocommit=True, **self._settings)
+            return psycopg.connect(autocommit=True, **self._settings)
+        except psycopg.Error as error:
+            raise _away(error) from None
+
+    def connect_blocking(self) -> BlockingConnection:
+        opened = self.connect_plain()
+        try:
             opened.execute(_SESSION)
         except psycopg.Error as error:
+            opened.close()
             raise _away(error) from None
         return opened
 
     async def connect(self) -> Connection:
-        return Connection(await trio.to_thread.run_sync(self.connect_blocking, abandon_on_cancel=True))
+        opened = await trio.to_thread.run_sync(self.connect_blocking, abandon_on_cancel=True, limiter=self._connecting)
+        return Connection(opened)
 
     async def ask(self, statement: str, *values: Value) -> Rows:
         """Run a statement to its end, cancelled or not. Raises `StorageError`."""
@@ -169,9 +201,11 @@ class Database:
             self._places.release()
 
     async def _run_on(self, connection: Connection, statement: str, values: tuple[Value, ...]) -> Rows:
+        self._busy.add(connection)
         try:
             return await connection.run(statement, *values)
         finally:
+            self._busy.remove(connection)
             if connection.is_open:
                 self._idle.append(connection)
 
@@ -186,8 +220,13 @@ def _parse(url: str) -> dict[str, Any]:
         pass
     raise ConfigError(
         "The database URL must look like postgresql://user:password@host/name, "
-        "with any @, /, % or space in the password percent-encoded."
+        "with any @, /, % or space in the password percent-encoded, and no parameter that libpq does not know."
     )
+
+
+def _as_text(value: str | float) -> bytes:
+    """PostgreSQL's text cannot hold NUL, and libpq would end the value there."""
+    return well_formed(str(value)).replace("\0", "\ufffd").encode()
 
 
 def _rows(result: pq.abc.PGresult) -> Rows:

@@ -51,8 +51,8 @@ async def tallies(database: Database, store: str, file: str | None = None) -> li
                 continue
             if tallied < size:
                 count = partial(extend_tally, offset=tallied, earlier=tally)
-                tallied, tally = await transcripts.read(database.ask, Stored(after, size), count)
-                await database.ask(_SAVE_TALLY, after, tallied, tally)
+                tally = await transcripts.read(database.ask, Stored(after, size), count)
+                await database.ask(_SAVE_TALLY, after, size, tally)
             if tally:
                 named.append((name, tally))
     return named
@@ -62,8 +62,10 @@ async def mirror(database: Database, root: Path, row: SessionRow, place: Place) 
     """A folder under `root` with copies of a session's transcript and of those from before its resets."""
     family = row.stored.get("usageFamilySessionIds")
     earlier = list(filter(is_session_id, family)) if isinstance(family, list) else []
-    folder = root / hashlib.sha256(row.key.encode()).hexdigest()[:32]
     found = await database.ask(_OF_SESSIONS, *place, encode(earlier).decode())
+    # An upgrade of its format gives a name other bytes and another id, and then the old copy must not be extended.
+    current = [its_id for its_id, _, name in found if name == place.file]
+    folder = root / hashlib.sha256(encode([row.key, current])).hexdigest()[:32]
     return await _fill(database, folder, {folder / name: Stored(its_id, size) for its_id, size, name in found})
 
 

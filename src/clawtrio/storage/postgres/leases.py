@@ -13,7 +13,6 @@ import trio
 
 from clawtrio.envelope import Inbound, Outcome
 from clawtrio.errors import StorageError, Unavailable
-from clawtrio.jsontext import well_formed
 from clawtrio.storage.local.turns import encode
 from clawtrio.storage.postgres.node import LeaseLost, Node, Term
 from clawtrio.storage.postgres.transcripts import Stored
@@ -107,7 +106,7 @@ class Leases:
                 await self._releasing[name].wait()
         term, lease = self._node.term, self.get(name)
         seen = _NO_MAIL if not collect else lease.seen if lease else 0
-        offer = (well_formed(message.run_id), encode(message)) if message else (None, None)
+        offer = (message.run_id, encode(message)) if message else (None, None)
         try:
             [found] = await term.attempt("SELECT * FROM take($1, $2, $3, $4, $5, $6)", name, not lease, seen, *offer)
         except StorageError:

@@ -102,8 +102,9 @@ class Term:
 class Node:
     term: Term
 
-    def __init__(self, database: Database, lease_s: float) -> None:
+    def __init__(self, database: Database, channel: str, lease_s: float) -> None:
         self.database, self.lease_s, self.tick_s = database, lease_s, lease_s * _TICK
+        self._channel = channel
         self.peers: frozenset[int] = frozenset()
         self.is_connected = self._expects_company = False
         self._handlers: defaultdict[str, list[Callable[[str], None]]] = defaultdict(list)
@@ -152,7 +153,7 @@ class Node:
             connection = None
             try:
                 connection = await self.database.connect()
-                await self._in_time(connection, "LISTEN clawtrio")
+                await self._in_time(connection, f"LISTEN {self._channel}")
                 await self._renew(connection)
                 self.is_connected = True
                 if is_first:
@@ -169,6 +170,7 @@ class Node:
                     raise
                 if self.is_connected:
                     log.warning("Messages are refused until the database is back. %s", error)
+                    self.database.hang_up()
                 self.is_connected = False
                 self.tell("away")
             finally:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Final
 
 import msgspec
@@ -12,24 +14,17 @@ import trio
 from clawtrio.errors import StorageError
 from clawtrio.jsontext import well_formed
 from clawtrio.storage.local.turns import encode_checked
-from clawtrio.storage.postgres.database import Away, Rows, Value
+from clawtrio.storage.postgres.database import Away, Rows
 from clawtrio.storage.postgres.node import RETRY_S, Node
 
 log = logging.getLogger("clawtrio.cluster")
 
 _MAX_CONFLICTS: Final = 100
-_TELL: Final = """
-WITH done AS ({} RETURNING 1) SELECT pg_notify('clawtrio', format('record %s %s', $3::int, $1::text)) FROM done
-"""
-_REMOVE: Final = _TELL.format("DELETE FROM records WHERE kind = $1 AND id = $2")
-_UPSERT: Final = "INSERT INTO records VALUES ($1, $2, $4) ON CONFLICT (kind, id) DO UPDATE SET body = $4"
-_PUT: Final = _TELL.format(_UPSERT)
-_SWAP: Final = _TELL.format(f"{_UPSERT} WHERE records.body = $5")
 
 
 class PostgresRecords:
     def __init__(self, node: Node) -> None:
-        self._node = node
+        self._node, self._ask = node, node.database.ask
         self._watchers: dict[str, list[Callable[[], Awaitable[None]]]] = {}
         self._stale: set[str] = set()
         self._reloading: set[str] = set()
@@ -42,20 +37,17 @@ class PostgresRecords:
         return body and msgspec.json.decode(body)
 
     async def all(self, kind: str) -> dict[str, Any]:
-        found = await self._ask("SELECT id, body FROM records WHERE kind = $1", kind)
+        found = await self._patiently(partial(self._ask, "SELECT id, body FROM records WHERE kind = $1", kind))
         return {record_id.decode(): msgspec.json.decode(body) for record_id, body in found}
 
     async def put(self, kind: str, record_id: str, value: Any) -> None:
-        if value is None:
-            await self._write(_REMOVE, kind, record_id)
-        else:
-            await self._write(_PUT, kind, record_id, encode_checked(value))
+        await self._write(kind, record_id, None if value is None else encode_checked(value))
 
     async def update(self, kind: str, record_id: str, change: Callable[[Any | None], Any]) -> Any:
         for _ in range(_MAX_CONFLICTS):
             old = await self._body(kind, record_id)
             value = change(old and msgspec.json.decode(old))
-            if await self._write(_SWAP, kind, record_id, encode_checked(value), old):
+            if await self._write(kind, record_id, encode_checked(value), is_swap=True, old=old):
                 return value
         raise StorageError(f"Other nodes keep changing the record {kind} {record_id}.")
 
@@ -88,21 +80,26 @@ class PostgresRecords:
 
     async def _body(self, kind: str, record_id: str) -> bytes | None:
         query = "SELECT body FROM records WHERE kind = $1 AND id = $2"
-        found = await self._ask(query, kind, well_formed(record_id).encode())
+        found = await self._patiently(partial(self._ask, query, kind, well_formed(record_id).encode()))
         return found[0][0] if found else None
 
-    async def _write(self, statement: str, kind: str, record_id: str, *more: Value) -> Rows:
-        done = await self._ask(statement, kind, well_formed(record_id).encode(), self._node.term.node_id, *more)
+    async def _write(
+        self, kind: str, record_id: str, body: bytes | None, *, is_swap: bool = False, old: bytes | None = None
+    ) -> bool:
+        """It is fenced: a node that wakes from a freeze must not put back the old state of a job or a channel."""
+        values = (kind, well_formed(record_id).encode(), body, os.urandom(8), is_swap, old)
+        statement = "SELECT put_record($1, $2, $3, $4, $5, $6, $7)"
+        [(done,)] = await self._patiently(partial(self._node.term.attempt, statement, *values))
         if kind in self._reloading:  # What is being read may be from before this write, and would undo it in memory.
             self._mark(kind)
-        return done
+        return bool(done)
 
-    async def _ask(self, statement: str, *values: Value) -> Rows:
+    async def _patiently(self, attempt: Callable[[], Awaitable[Rows]]) -> Rows:
         """A run needs its records, and must not fail for a restart of the database that its lease outlasts."""
         term = self._node.term
         while True:
             try:
-                return await self._node.database.ask(statement, *values)
+                return await attempt()
             except Away:
                 await trio.sleep(RETRY_S)
                 if term.is_over:

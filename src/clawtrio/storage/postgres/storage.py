@@ -16,7 +16,6 @@ from clawtrio.clock import Clock
 from clawtrio.config.resolved import Config
 from clawtrio.envelope import Inbound, Outcome, Outgoing
 from clawtrio.errors import ConfigError, InvalidRequest
-from clawtrio.jsontext import well_formed
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.storage.api import Claim
 from clawtrio.storage.local import guard
@@ -45,9 +44,9 @@ async def open_postgres_storage(config: Config, clock: Clock) -> AsyncIterator[P
     async with AsyncExitStack() as stack:
         stack.callback(os.close, await on_disk(guard.lock_state, config))
         stack.callback(database.close)
-        await trio.to_thread.run_sync(schema.prepare, database)
+        channel = await trio.to_thread.run_sync(schema.prepare, database)
         await _refuse_to_forget(database, config)
-        node = Node(database, config.own.database.lease_seconds)
+        node = Node(database, channel, config.own.database.lease_seconds)
         storage = PostgresStorage(node, await on_disk(sessions.Folders, config), clock)
         await node.join()
         stack.push_async_callback(node.leave)
@@ -90,7 +89,7 @@ class PostgresStorage:
 
     async def amend(self, message: Inbound) -> None:
         statement = "UPDATE inbox SET body = $3 WHERE run_id = $2 AND fence($1) IS NOT NULL"
-        await self.node.term.insist(statement, well_formed(message.run_id), encode(message))
+        await self.node.term.insist(statement, message.run_id, encode(message))
 
     async def settle(self, outcomes: Sequence[Outcome], outbox: Sequence[Outgoing] = ()) -> None:
         if outcomes:
@@ -120,12 +119,10 @@ class PostgresStorage:
         return [key for (key,) in await self.node.term.attempt(query)]
 
     async def turn(self, run_id: str) -> Inbound | Outcome | None:
-        if "\0" in run_id:
-            return None
         query = """
             SELECT true, body FROM outcomes WHERE run_id = $1 UNION ALL SELECT false, body FROM inbox WHERE run_id = $1
         """
-        for has_ended, body in await self._database.ask(query, well_formed(run_id)):
+        for has_ended, body in await self._database.ask(query, run_id):
             return msgspec.json.decode(body, type=Outcome) if has_ended else msgspec.json.decode(body, type=Inbound)
         return None
 
@@ -139,7 +136,7 @@ class PostgresStorage:
         return await self._values(Outgoing, query, channel)
 
     async def delivered(self, outgoing_id: str) -> None:
-        await self.node.term.ask("DELETE FROM outbox WHERE id = $1", well_formed(outgoing_id))
+        await self.node.term.ask("DELETE FROM outbox WHERE id = $1", outgoing_id)
 
     async def _values(self, kind: type[T], query: str, *values: Value) -> list[T]:
         return [msgspec.json.decode(body, type=kind) for (body,) in await self._database.ask(query, *values)]

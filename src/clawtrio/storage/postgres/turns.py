@@ -12,5 +12,5 @@ def endings(outcomes: Sequence[Outcome], outbox: Sequence[Outgoing]) -> tuple[st
     if not (outcomes or outbox):
         return None, None
     ended = [(each.run_id, each.session_key, each.ended_at, encode(each).decode()) for each in outcomes]
-    replies = [(each.id, each.route.channel.replace("\0", ""), encode(each).decode()) for each in outbox]
+    replies = [(each.id, each.route.channel.replace("\0", "\ufffd"), encode(each).decode()) for each in outbox]
     return encode(ended).decode(), encode(replies).decode()
