@@ -1,5 +1,6 @@
 """What the fakes of all chat services share: an HTTP server, the messages that people see, and scripted faults."""
 
+import email.policy
 import itertools
 import json
 from collections import deque
@@ -16,6 +17,10 @@ RETRY_AFTER_S = 6
 
 def units(text):
     return len(text.encode("utf-16-le")) // 2
+
+
+def utf8_bytes(text):
+    return len(text.encode())
 
 
 def cut(text, start, length):
@@ -48,6 +53,7 @@ class Shown:
     thread: bool = False
     bold: list = field(default_factory=list)
     code: list = field(default_factory=list)
+    links: list = field(default_factory=list)
     edits: int = 0
 
 
@@ -64,6 +70,20 @@ class Request:
         assert not self.body or self.headers["content-type"].startswith("application/json")
         return json.loads(self.body or "{}")
 
+    @property
+    def form(self):
+        """The fields of a multipart body. A file is its name, type and content."""
+        head = f"content-type: {self.headers['content-type']}\r\n\r\n".encode()
+        whole = email.message_from_bytes(head + self.body, policy=email.policy.HTTP)
+        assert (whole.get_content_type(), whole.defects) == ("multipart/form-data", [])
+        fields = {}
+        for part in whole.iter_parts():
+            name, data = part.get_param("name", header="content-disposition"), part.get_payload(decode=True)
+            fields[name] = (
+                (part.get_filename(), part.get_content_type(), data) if part.get_filename() else data.decode()
+            )
+        return fields
+
 
 class Refusal(Exception):
     """`kind` is "limited", "down" or "gone". Each fake answers it in its service's own way."""
@@ -76,12 +96,15 @@ class Fake:
     """A broken rule is an `assert`. It is answered with 400, and fails the test at its end."""
 
     can_edit = has_typing = has_groups = has_threads = has_acks = True
+    size_of = staticmethod(units)
     token = "s3cret-token-0123456789"
 
     def __init__(self):
         self.shown, self.typing, self.violations, self.said = [], [], [], []
         self.faults = deque()
         """For each of the next writes, None or the kind of its refusal."""
+        self.uploads = []
+        """The chat, name and content of each file from the bot, and whether it is in the thread."""
         self.acknowledged = set()
         self.is_down = False
         self.sends = 0
@@ -118,6 +141,7 @@ class Fake:
                     pass
                 nursery.cancel_scope.cancel()
 
+        self.serve_websocket = serve
         return f"ws://127.0.0.1:{await self.listen(serve)}"
 
     def cut_connections(self):
@@ -148,7 +172,7 @@ class Fake:
 
     def write(self, text):
         assert text.strip(), "an empty message"
-        assert units(text) <= self.limit, "too long"
+        assert self.size_of(text) <= self.limit, "too long"
         assert trio.current_time() >= self._not_before_s, "a rate limit was not honoured"
         if fault := self.faults.popleft() if self.faults else None:
             self._not_before_s = trio.current_time() + RETRY_AFTER_S * (fault == "limited") - 0.001
@@ -158,7 +182,13 @@ class Fake:
         self.write(text)
         self.sends += 1
         self.shown.append(Shown(next(self._numbers), self.name_of(chat_id), text, **looks))
+        self.wake()
         return self.shown[-1].id
+
+    def post_file(self, chat_id, name, data, thread=False):
+        self.write(name)
+        self.uploads.append((self.name_of(chat_id), name, data, thread))
+        return next(self._numbers)
 
     def find(self, message_id):
         for message in self.shown:
@@ -170,6 +200,7 @@ class Fake:
         message = self.find(message_id)
         self.write(text)
         vars(message).update(looks, text=text, edits=message.edits + 1)
+        self.wake()
 
     def wake(self):
         self._news.set()

@@ -28,12 +28,12 @@ class Scene:
         self.fake, self.state = fake, state
 
     @asynccontextmanager
-    async def running(self, config=None, *, connected=True, tools=(), **settings):
+    async def running(self, config=None, *, connected=True, tools=(), environ=None, **settings):
         """By default the owner is in `allowFrom`, and anyone may write in the group."""
         fake = self.fake
         settings = {**fake.settings(), "allowFrom": [fake.users["owner"]], "groupPolicy": "open", **settings}
         usual = {"channels": {fake.name: settings}, "agents": {"list": [{"id": "main", "name": "Claw"}]}}
-        async with open_served(self.state, merged(usual, config or {}), tools=tools) as served:
+        async with open_served(self.state, merged(usual, config or {}), tools=tools, environ=environ) as served:
             self.served, self.engine, self.model = served, served.engine, served.model
             self.client = await served.connect()
             fake.gateway = served

@@ -8,11 +8,12 @@ import re
 import sys
 from contextlib import suppress
 from html.parser import HTMLParser
+from pathlib import Path
 from types import MappingProxyType as Fixed
 
 import trio
 
-from tests.channels.fake import RETRY_AFTER_S, Fake, Refusal, cut, units
+from tests.channels.fake import RETRY_AFTER_S, Fake, Refusal, cut, units, utf8_bytes
 
 NUMBERS = Fixed({"owner": "+15550100001", "ann": "+15550100002", "bob": "+15550100003"})
 
@@ -32,7 +33,7 @@ class Telegram(Fake):
     users = Fixed({"owner": "1001", "ann": "1002", "bob": "1003"})
     chats = Fixed({**users, "group": "-100777"})
     group_key, thread_key = "telegram:group:-100777", "telegram:group:-100777:topic:7"
-    PAGE = 3
+    PAGE, FORMER_GROUP = 3, "-777"
 
     def __init__(self):
         super().__init__()
@@ -76,8 +77,18 @@ class Telegram(Fake):
         bot, method = request.path.strip("/").split("/")
         if bot != f"bot{self.token}":
             return 401, {"ok": False, "error_code": 401, "description": f"Unauthorized: {request.path}"}
-        params = request.json
+        params = request.form if method in ("sendPhoto", "sendDocument") else request.json
         assert None not in params.values()
+        if params.get("chat_id") == self.FORMER_GROUP:
+            moved = {
+                "description": "Bad Request: group chat was upgraded",
+                "parameters": {"migrate_to_chat_id": -100777},
+            }
+            return 400, {"ok": False, "error_code": 400, **moved}
+        if method == "sendPhoto" and not params["photo"][2].startswith(b"\x89PNG"):
+            return 400, {"ok": False, "error_code": 400, "description": "Bad Request: IMAGE_PROCESS_FAILED"}
+        if any(re.match(r"\w+://[^./]*(/|$)", entity.get("url", "")) for entity in params.get("entities", ())):
+            return 400, {"ok": False, "error_code": 400, "description": "Bad Request: Wrong HTTP URL"}
         if method == "getUpdates" and self.has_webhook:
             return 409, {"ok": False, "error_code": 409, "description": "Conflict: webhook is active"}
         if method == "getUpdates":
@@ -107,6 +118,9 @@ class Telegram(Fake):
                 return {
                     "message_id": self.post(params["chat_id"], params["text"], thread=thread, **self._looks(params))
                 }
+            case "sendPhoto" | "sendDocument":
+                name, _, data = params[method.removeprefix("send").lower()]
+                self.post_file(params["chat_id"], name, data, params.get("message_thread_id") == "7")
             case "editMessageText":
                 self.change(params["message_id"], params["text"], **self._looks(params))
             case "deleteMessage":
@@ -120,12 +134,13 @@ class Telegram(Fake):
     def _looks(self, params):
         text, found = params["text"], {}
         assert "parse_mode" not in params
+        assert len(params.get("entities", [])) <= 100, "the rest would be ignored"
         for entity in params.get("entities", []):
             assert entity["type"] in ("bold", "italic", "strikethrough", "code", "pre", "text_link")
-            assert entity.get("url", "https:").startswith(("https:", "http:", "mailto:")), "it mentions a user"
+            assert entity.get("url", "https:").startswith(("https:", "http:")), "it mentions a user"
             assert 0 < entity["length"] <= units(text) - entity["offset"]
             found.setdefault(entity["type"], []).append(cut(text, entity["offset"], entity["length"]))
-        return {"bold": found.get("bold", []), "code": found.get("pre", [])}
+        return {"bold": found.get("bold", []), "code": found.get("pre", []), "links": found.get("text_link", [])}
 
 
 class Slack(Fake):
@@ -134,11 +149,12 @@ class Slack(Fake):
     chats = Fixed({"owner": "D0OWNER", "ann": "D0ANN", "bob": "D0BOB", "group": "C0GARDEN"})
     group_key, thread_key = "slack:channel:c0garden", "slack:channel:c0garden:thread:1700000000.000007"
     APP_TOKEN, THREAD = "xapp-1-0123456789", "1700000000.000007"
+    PAGE, size_of = 3, staticmethod(utf8_bytes)
 
     async def start(self, nursery):
         await super().start(nursery)
         self.socket_url = await self.listen_for_websockets(self._converse)
-        self.tickets, self.unacknowledged = set(), {}
+        self.tickets, self.unacknowledged, self.history, self.slots = set(), {}, [], {}
 
     def settings(self):
         return {"botToken": self.token, "appToken": self.APP_TOKEN, "apiRoot": f"{self.url}/api"}
@@ -152,6 +168,7 @@ class Slack(Fake):
             event |= {"files": [{"name": said.file[0], "mimetype": said.file[1], "url_private_download": url}]}
         message = {"type": "message", "channel_type": "channel" if said.group else "im"}
         message |= {"subtype": "file_share"} if said.file else {}
+        self.history.append({**event, **message})
         for kind in [message] + [{"type": "app_mention"}] * said.mention:
             self._emit({**event, **kind}, said.number)
 
@@ -180,6 +197,11 @@ class Slack(Fake):
 
     async def answer(self, request):
         method = request.path.removeprefix("/api/")
+        if method.startswith("/upload/"):
+            name, length = self.slots[method]
+            assert (request.method, len(request.body)) == ("POST", length)
+            self.slots[method] = name, request.body
+            return 200, b"OK"
         token = self.APP_TOKEN if method == "apps.connections.open" else self.token
         if request.headers["authorization"] != f"Bearer {token}":
             return 200, {"ok": False, "error": "invalid_auth"}
@@ -189,10 +211,38 @@ class Slack(Fake):
             return 200, {"ok": True, "channel": {"id": request.query["channel"], "name": "Garden"}}
         if method == "users.info":
             return 200, {"ok": True, "user": {"real_name": request.query["user"][2:].title()}}
+        if method in ("conversations.history", "conversations.replies"):
+            return 200, {"ok": True, **self._page(request.query, method.endswith("replies"))}
+        if method == "files.getUploadURLExternal":
+            self.slots[slot := f"/upload/{next(self._numbers)}"] = (
+                request.query["filename"],
+                int(request.query["length"]),
+            )
+            return 200, {"ok": True, "upload_url": self.url + slot, "file_id": slot}
         assert request.method == "POST"
-        if method == "chat.update" and len(request.json["text"].encode()) > self.limit:
-            return 200, {"ok": False, "error": "msg_too_long"}
         return 200, {"ok": True, **self._perform(method, request.json)}
+
+    def _page(self, query, is_thread):
+        """A chat comes newest first and without its threads, and a thread oldest first behind its parent."""
+        assert int(query["limit"]) < 1000
+        self.write("A rate limit holds for reading too.")
+        wanted = query["channel"], query["ts"] if is_thread else None
+        found = [
+            {name: value for name, value in event.items() if not name.startswith("channel")}
+            for event in self.history
+            if (event["channel"], event.get("thread_ts")) == wanted and event["ts"] > query["oldest"]
+        ]
+        parent = {
+            "type": "message",
+            "user": "U0ANN",
+            "text": "<@U0BOT> Old",
+            "ts": self.THREAD,
+            "thread_ts": self.THREAD,
+        }
+        at = int(query.get("cursor", 0))
+        page = ([parent, *found] if is_thread else found[::-1])[at:]
+        cursor = str(at + self.PAGE) if page[self.PAGE :] else ""
+        return {"messages": page[: self.PAGE], "has_more": bool(cursor), "response_metadata": {"next_cursor": cursor}}
 
     def _perform(self, method, params):
         text = params.get("text", "")
@@ -200,7 +250,14 @@ class Slack(Fake):
         assert not params.get("link_names")
         match method:
             case "auth.test":
-                return {"user_id": "U0BOT"}
+                return {"user_id": "U0BOT", "team_id": "T0HOME"}
+            case "conversations.open":
+                return {"channel": {"id": "D" + params["users"][1:]}}
+            case "files.completeUploadExternal":
+                (file,) = params["files"]
+                self.post_file(
+                    params["channel_id"], *self.slots.pop(file["id"]), params.get("thread_ts") == self.THREAD
+                )
             case "apps.connections.open":
                 self.tickets.add(path := f"/link/?ticket={next(self._numbers)}")
                 return {"url": self.socket_url + path}
@@ -230,7 +287,7 @@ class Discord(Fake):
         await super().start(nursery)
         self.socket_url = await self.listen_for_websockets(self._converse)
         self.events, self.nonces, self.session, self.identifies = [], {}, None, 0
-        self.history, self.closes_with = [], None
+        self.history, self.closes_with, self.has_small_bucket, self.refill_s = [], None, False, 0
         self.answers_heartbeats, self.heartbeats, self.resumes = True, 0, 0
 
     def settings(self):
@@ -319,6 +376,8 @@ class Discord(Fake):
                 return 200, {"id": self.BOT}
             case "GET", "gateway", "bot":
                 return 200, {"url": self.socket_url}
+            case "GET", "guilds", "7000", "members", _:
+                return 200, {"nick": None, "roles": ["55"]}
             case "GET", "channels", chat, "messages":
                 after, limit = int(request.query["after"]), int(request.query["limit"])
                 assert limit <= 100
@@ -334,12 +393,28 @@ class Discord(Fake):
             case "DELETE", "channels", _, "messages", number:
                 self.shown.remove(self.find(number))
             case "POST" | "PATCH", "channels", chat, "messages", *number:
-                return 200, {"id": str(self._write(chat, number, request.json))}
+                return 200, {"id": str(self._write(chat, number, request))}, *self._spend()
             case _:
                 raise LookupError(request.path)
         return 204, None
 
-    def _write(self, chat, number, params):
+    def _spend(self):
+        """With `has_small_bucket`, each message uses it up."""
+        if not self.has_small_bucket:
+            return ()
+        assert trio.current_time() >= self.refill_s, "the rate limit's headers were not honoured"
+        self.refill_s = trio.current_time() + 2.5
+        return ("x-ratelimit-remaining", "0"), ("x-ratelimit-reset-after", "2.5")
+
+    def _write(self, chat, number, request):
+        if request.headers["content-type"].startswith("multipart/"):
+            (about,), (name, _, data) = (
+                json.loads(request.form["payload_json"])["attachments"],
+                request.form["files[0]"],
+            )
+            assert about == {"id": 0, "filename": name}
+            return self.post_file(self.chats["group"] if chat == self.THREAD else chat, name, data, chat == self.THREAD)
+        params = request.json
         text, looks = params["content"], marked(params["content"], r"\*\*")
         assert params.get("allowed_mentions") == {"parse": []}, "it may ping everyone"
         if number:
@@ -351,7 +426,9 @@ class Discord(Fake):
             self.nonces[params["nonce"]] = self.post(
                 self.chats["group"] if thread else chat, text, thread=thread, **looks
             )
-            self._emit("MESSAGE_CREATE", {"id": "1", "type": 0, "author": {"id": self.BOT, "bot": True}})
+            self._emit(
+                "MESSAGE_CREATE", {"id": "1", "channel_id": chat, "type": 0, "author": {"id": self.BOT, "bot": True}}
+            )
         return self.nonces[params["nonce"]]
 
 
@@ -363,12 +440,12 @@ class WhatsApp(Fake):
 
     async def start(self, nursery):
         await super().start(nursery)
-        self.unposted = []
+        self.unposted, self.media = [], {}
         nursery.start_soon(self._post_webhooks)
 
     def settings(self):
         keys = {"accessToken": self.token, "appSecret": self.SECRET, "verifyToken": "verify-0123456789"}
-        return {**keys, "phoneNumberId": self.NUMBER_ID, "apiRoot": f"{self.url}/v23.0"}
+        return {**keys, "phoneNumberId": self.NUMBER_ID, "apiRoot": f"{self.url}/v26.0"}
 
     def deliver(self, said):
         self.unposted.append(said)
@@ -403,33 +480,45 @@ class WhatsApp(Fake):
                 await trio.sleep(5)
 
     def refuse(self, kind):
-        status, code = {"limited": (400, 131056), "down": (500, 131000), "gone": (400, 131030)}[kind]
+        known = {"limited": (400, 131056), "down": (500, 131000), "gone": (400, 131030)}
+        status, code = known.get(kind, (400, kind))
         return status, {"error": {"message": f"(#{code}) Not sent", "type": "OAuthException", "code": code}}
 
     async def answer(self, request):
         if request.headers["authorization"] != f"Bearer {self.token}":
             return 401, {"error": {"message": "Invalid OAuth access token", "code": 190}}
         match request.method, *request.path.strip("/").split("/"):
-            case "GET", "v23.0", self.NUMBER_ID:
+            case "GET", "v26.0", self.NUMBER_ID:
                 return 200, {"id": self.NUMBER_ID}
-            case "GET", "v23.0", media:
+            case "GET", "v26.0", media:
                 said = next(said for said in self.said if said.number == int(media))
                 return 200, {"url": said.file_url or f"{self.url}/media/{media}"}
             case "GET", "media", media:
                 return 200, self.file_of(media)[2]
+            case "POST", "v26.0", self.NUMBER_ID, "media":
+                fields = request.form
+                assert (fields["messaging_product"], fields["type"]) == ("whatsapp", fields["file"][1])
+                self.media[media := str(next(self._numbers))] = fields["file"]
+                return 200, {"id": media}
         params = request.json
-        assert (request.path, params["messaging_product"]) == (f"/v23.0/{self.NUMBER_ID}/messages", "whatsapp")
+        assert (request.path, params["messaging_product"]) == (f"/v26.0/{self.NUMBER_ID}/messages", "whatsapp")
         if "typing_indicator" in params:
             assert params["status"] == "read"
             self.typing += [said.who for said in self.said if f"wamid.{said.number}" == params["message_id"]]
             return 200, {"success": True}
-        text, to = params["text"]["body"], params.get("to") or params["recipient"]
+        to = params.get("to") or params["recipient"]
         assert ("to" in params) == to.startswith("+"), "a user id goes under `recipient`, and a number under `to`"
+        if params["type"] != "text":
+            name, mime_type, data = self.media[params[params["type"]]["id"]]
+            assert mime_type in ("image/jpeg", "image/png") or params["document"]["filename"] == name
+            return 200, {"messages": [{"id": f"wamid.{self.post_file(to, name, data)}"}]}
+        text = params["text"]["body"]
         return 200, {"messages": [{"id": f"wamid.{self.post(to, text, **marked(text))}"}]}
 
 
 class Signal(Fake):
-    name, limit, kind = "signal", 2000, "group"
+    name, limit, kind = "signal", 2048, "group"
+    size_of = staticmethod(utf8_bytes)
     can_edit = has_threads = has_acks = False
     users, GROUP, BOT = NUMBERS, "Ab/Cd+E=", "+15550104242"
     chats = Fixed({**users, "group": GROUP})
@@ -464,9 +553,9 @@ class Signal(Fake):
         self.reader = reader = object()
         while self.reader is reader:
             yield b":\n"
-            while self.envelopes and self.gateway:
-                news = json.dumps({"envelope": self.envelopes.pop(0), "account": self.BOT})
-                yield f"event:receive\ndata:{news}\n\n".encode()
+            if self.envelopes and self.gateway:
+                news, self.envelopes = [{"envelope": each, "account": self.BOT} for each in self.envelopes], []
+                yield "".join(f"event:receive\ndata:{json.dumps(each)}\n\n" for each in news).encode()
             await self.wait_for(lambda: self.envelopes and self.gateway, 15)
 
     def refuse(self, kind):
@@ -490,6 +579,10 @@ class Signal(Fake):
             result = {"data": base64.b64encode(self.file_of(params["id"])[2]).decode()}
         elif call["method"] == "sendTyping":
             self.typing.append(self.name_of(params.get("groupId") or params["recipient"][0]))
+        elif "attachments" in params:
+            name, data = re.fullmatch(r"data:[\w/.+-]+;filename=([^;,]+);base64,(.*)", *params["attachments"]).groups()
+            chat = params.get("groupId") or params["recipient"][0]
+            result = {"timestamp": self.post_file(chat, name, base64.b64decode(data, validate=True))}
         else:
             assert call["method"] == "send"
             text, styled = params["message"], {"BOLD": [], "ITALIC": [], "STRIKETHROUGH": [], "MONOSPACE": []}
@@ -522,6 +615,7 @@ class IMessage(Fake):
     users = Fixed({**NUMBERS, "bob": "Bob@example.com"})
     chats = Fixed({"owner": 1, "ann": 2, "bob": 3, "group": 77})
     group_key = "imessage:group:77"
+    PAGE = 3
 
     async def start(self, nursery):
         self.nursery, self.rows = nursery, []
@@ -551,7 +645,7 @@ class IMessage(Fake):
         self.wake()
 
     async def _converse(self, stream):
-        lock, unfinished = trio.Lock(), b""
+        lock, unfinished, self.is_blocked = trio.Lock(), b"", False
 
         async def say(**fields):
             async with lock:
@@ -559,10 +653,15 @@ class IMessage(Fake):
                     await stream.send_all(json.dumps({"jsonrpc": "2.0", **fields}).encode() + b"\n")
 
         async def watch(seen):
+            """More than a page at once overflows the buffer, which ends the subscription."""
             while True:
                 await self.wait_for(lambda: len(self.rows) > seen)  # noqa: B023
-                await say(method="message", params={"subscription": 1, "message": self.rows[seen]})
-                seen += 1
+                overflows = len(self.rows) > seen + self.PAGE
+                for row in self.rows[seen : seen + self.PAGE]:
+                    await say(method="message", params={"subscription": 1, "message": row})
+                    seen += 1
+                if overflows:
+                    return await say(method="watch.overflow", params={"resume_after_rowid": seen, "terminal": True})
 
         async with trio.open_nursery() as nursery:
             with suppress(trio.BrokenResourceError):
@@ -577,12 +676,21 @@ class IMessage(Fake):
     def _perform(self, method, params):
         if method == "watch.subscribe":
             return {"result": {"subscription": 1}}
+        assert (method, len(params)) == ("send", 2), "it takes no unknown keys"
+        if self.is_blocked:
+            return {"error": {"code": -32004, "message": "An earlier send is still in flight"}}
         try:
-            assert method == "send"
-            self.post(params["chat_id"], params["text"])
+            if "file" in params:
+                self.post_file(params["chat_id"], Path(params["file"]).name, Path(params["file"]).read_bytes())
+            else:
+                self.post(params["chat_id"], params["text"])
         except Refusal as refusal:
+            if refusal.kind == "in flight":
+                self.is_blocked = True
+                self.post(params["chat_id"], params["text"])
+                return {"error": {"code": -32001, "message": "Unknown outcome", "data": {"retry_safe": False}}}
             return {"error": {"code": -32602 if refusal.kind == "gone" else -32603, "message": "Not sent"}}
-        self._add({"chat_id": params["chat_id"], "sender": "", "text": params["text"], "is_from_me": True})
+        self._add({"chat_id": params["chat_id"], "sender": "", "text": params.get("text"), "is_from_me": True})
         return {"result": {"ok": True}}
 
 
@@ -617,7 +725,7 @@ class Matrix(Fake):
 
     def __init__(self):
         super().__init__()
-        self.events, self.transactions = [], {}
+        self.events, self.transactions, self.media = [], {}, {}
 
     def settings(self):
         return {"homeserver": self.url, "accessToken": self.token}
@@ -652,6 +760,9 @@ class Matrix(Fake):
                 return 200, await self._sync(int(request.query.get("since", -1)), int(request.query["timeout"]))
             case "GET", "v1", "media", "download", "example.org", media:
                 return 200, self.file_of(media)[2]
+            case "POST", "", "_matrix", "media", "v3", "upload":
+                self.media[uri := f"mxc://example.org/{next(self._numbers)}"] = request.body
+                return 200, {"content_uri": uri}
             case verb, "v3", "rooms", room, *rest:
                 return self._in_room(room, (verb, *rest), request)
         raise LookupError(request.path)
@@ -699,7 +810,12 @@ class Matrix(Fake):
         relation, newest = content.get("m.relates_to", {}), content.get("m.new_content", content)
         assert content["m.mentions"] == newest["m.mentions"] == {}, "@room may notify everyone"
         looks = _Markup(newest.get("formatted_body", "")).looks
-        if relation.get("rel_type") == "m.replace":
+        if "url" in content:
+            data = self.media[content["url"]]
+            assert content["info"]["size"] == len(data)
+            assert (content["msgtype"] == "m.image") == content["info"]["mimetype"].startswith("image/")
+            number = self.post_file(room, content["filename"], data, relation.get("event_id") == "$Root")
+        elif relation.get("rel_type") == "m.replace":
             self.change(relation["event_id"][1:], newest["body"], **looks)
             number = next(self._numbers)
         else:

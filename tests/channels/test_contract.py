@@ -1,6 +1,7 @@
 """What every chat service must do."""
 
 import re
+from importlib import import_module
 
 import trio
 
@@ -187,6 +188,61 @@ async def test_images_reach_the_model_and_other_files_the_workspace(scene):
         assert (saved.read_bytes(), f"media/inbound/{saved.name}" in call.news) == (b"notes", True)
         call = await scene.turn("owner", "Big", file=("big.bin", "application/zip", bytes(20_000)))
         assert "Big\n[The attached file big.bin was left out: it is larger than 0.01 MB" in call.news
+
+
+@on()
+async def test_a_slow_file_holds_up_only_its_own_chat_and_outlives_a_restart(scene, monkeypatch):
+    fake, config = scene.fake, {"messages": {"queue": {"mode": "followup"}}}
+    async with scene.running(config, allowFrom=["*", fake.users["owner"]]):
+        channel = import_module(f"clawtrio.channels.{fake.name}").CHANNEL
+        with monkeypatch.context() as patch:
+            patch.setattr(channel, "fetch", lambda *_: trio.sleep_forever())
+            slow = fake.say("owner", "Slow", file=("a.txt", "text/plain", b"x"))
+            fake.say("owner", "Behind it")
+            assert "Elsewhere" in (await scene.turn("ann", "Elsewhere")).news
+            await until(lambda: slow.number in fake.acknowledged or not fake.has_acks)
+            assert len(scene.model.requests) == 1
+    async with scene.running(config):
+        for expected in ("a.txt was saved", "Behind it"):
+            call = await scene.next_call()
+            assert expected in call.news
+            call.answer("ok")
+        await scene.settled()
+        assert await scene.engine.records.all(f"channel-inbox:{fake.name}:default") == {}
+
+
+@on()
+async def test_the_message_tool_sends_files_to_the_chat_and_thread(scene):
+    fake, files = scene.fake, {"çat.png": PNG, "no image.png": b"\r\n--", "a.pdf": bytes(range(256)) * 4000}
+    (scene.state / "workspace").mkdir(exist_ok=True)
+    where = {"group": True, "mention": True, "thread": True} if fake.has_threads else {}
+    async with scene.running(groupPolicy="allowlist", groupAllowFrom=[fake.users["owner"]], groups={"*": {}}):
+        call = await scene.begin("owner", "Send them", **where)
+        for name, data in files.items():
+            (scene.state / "workspace" / name).write_bytes(data)
+            call.answer(tool_call("message", media=name, caption=name[0]))
+            call = await scene.next_call()
+            assert "has been sent" in call.news
+        chat = "group" if where else "owner"
+        await scene.shows(chat, "ç", "n", "a")
+        sent = [(to, name.replace("_", " "), data, thread) for to, name, data, thread in fake.uploads]
+        assert sent == [(chat, name, data, bool(where)) for name, data in files.items()]
+        fake.faults.append("gone")
+        call.answer(tool_call("message", media="a.pdf"))
+        assert "Nothing was sent" in (await scene.next_call()).news
+
+
+@on()
+async def test_text_outside_ascii_keeps_to_the_limit_in_the_services_unit(scene):
+    fake = scene.fake
+    async with scene.running():
+        call = await scene.begin("owner", "Tell me")
+        for _ in range(3):
+            call.stream("漢字😀" * 400)
+            await trio.sleep(6)
+        call.answer()
+        await scene.settled()
+        assert ("".join(fake.texts("owner")), fake.sends) == ("漢字😀" * 1200, len(fake.shown))
 
 
 @on(Slack, Discord, WhatsApp, IMessage, Matrix)

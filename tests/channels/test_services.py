@@ -1,10 +1,18 @@
 """What is particular to one service."""
 
+import base64
+import shutil
+import ssl
+import subprocess
+
+import pytest
 import trio
 
+from clawtrio.envelope import Route
+from clawtrio.testing import call as tool_call
 from tests.channels.fake import Said
 from tests.channels.scene import on, until
-from tests.channels.services import Discord, Matrix, Signal, Telegram, WhatsApp
+from tests.channels.services import Discord, IMessage, Matrix, Signal, Slack, Telegram, WhatsApp
 
 
 @on(Discord)
@@ -30,6 +38,204 @@ async def test_discord_reads_what_it_missed_when_its_session_has_expired(scene):
     async with scene.running():
         assert (await scene.next_call()).news.endswith("> Chatter 110")
         assert (fake.identifies, len(scene.engine.turns)) == (2, 1)
+
+
+@on(Discord)
+async def test_discord_knows_the_roles_of_those_it_missed_and_moves_its_bookmark(scene):
+    fake, rules = scene.fake, {"guilds": {"7000": {"roles": ["55"]}}}
+    async with scene.running(connected=False, enabled=False):  # As earlier versions stored it.
+        position = {"session": None, "last_message": 1, "recent_chats": [fake.chats["group"]]}
+        await scene.engine.records.put("channel-position", "discord:default", position)
+    said = fake.say("ann", "Missed", group=True, mention=True)
+    async with scene.running(**rules):
+        assert (await scene.next_call()).news.endswith("> Missed")
+        position = await scene.engine.records.get("channel-position", "discord:default")
+        assert position["bookmarks"] == {fake.chats["group"]: str(said.number)}
+
+
+@on(Discord)
+async def test_discord_waits_when_a_rate_limit_is_used_up(scene):
+    scene.fake.has_small_bucket = True
+    async with scene.running():
+        await scene.turn("owner", "Hello", "word " * 1000)
+        assert scene.fake.sends == 3
+
+
+@on(Slack)
+async def test_slack_reads_what_it_missed_once_the_retries_have_ended(scene):
+    fake, config = scene.fake, {"messages": {"queue": {"mode": "followup"}}}
+    in_thread = {"group": True, "mention": True, "thread": True}
+    async with scene.running(config):
+        await scene.turn("owner", "Hello")
+        await scene.turn("ann", "Hello", **in_thread)
+    for number in range(5):  # More than a page.
+        fake.say("owner", f"direct{number}")
+        fake.say("ann", f"thread{number}", **in_thread)
+    fake.say("ann", "chatter", group=True)
+    fake.say("ann", "top", group=True, mention=True)
+    fake.unacknowledged.clear()
+    fake.shown.clear()
+    fake.faults += [None, "limited", None, "down"]
+    for _ in range(2):
+        async with scene.running(config, connected=False):
+            scene.model.otherwise = lambda request: request.messages[-1].content.split()[-1]
+            await scene.status(lambda status: status["connected"])
+            await scene.settled()
+            assert fake.texts("owner") == [f"direct{number}" for number in range(5)]
+            assert [each.text for each in fake.shown if each.thread] == [f"thread{number}" for number in range(5)]
+            assert len(fake.shown) == 11
+
+
+@on(Slack)
+async def test_slack_sends_a_file_to_a_users_id(scene):
+    async with scene.running():
+        call = await scene.begin("owner", "Send it")
+        (scene.state / "workspace").mkdir(exist_ok=True)
+        (scene.state / "workspace" / "a.txt").write_text("x")
+        call.answer(tool_call("message", target="user:U0ANN", media="a.txt", filename='b"\r\n.txt'))
+        await scene.next_call()
+        assert scene.fake.uploads == [("ann", "b_.txt", b"x", False)]
+
+
+class NoNames(trio.abc.HostnameResolver):
+    async def getaddrinfo(self, *_, **__):
+        raise OSError("Only the proxy knows names.")
+
+    getnameinfo = getaddrinfo
+
+
+@on(Slack, Discord)
+async def test_a_websocket_goes_through_the_proxy_with_the_configured_certificates(scene, tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("openssl makes the certificate")
+    fake, pem, heads = scene.fake, tmp_path / "server.pem", []
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test -addext"
+    names = "subjectAltName=DNS:socket.example.test"
+    subprocess.run([*command.split(), names, "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    (context := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)).load_cert_chain(pem)
+
+    async def proxy(stream):
+        heads.append(await stream.receive_some())
+        await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n" if heads[1:] else b"HTTP/1.1 407 Who?\r\n\r\n")
+        if heads[1:]:
+            await fake.serve_websocket(trio.SSLStream(stream, context, server_side=True, https_compatible=True))
+
+    trio.socket.set_custom_hostname_resolver(NoNames())
+    fake.socket_url = "wss://socket.example.test"
+    environ = {"HTTPS_PROXY": f"http://me:p%40ss@127.0.0.1:{await fake.listen(proxy)}", "SSL_CERT_FILE": str(pem)}
+    async with scene.running(connected=False, environ=environ):
+        assert "407" in (await scene.status(lambda status: status.get("lastError")))["lastError"]
+        await scene.status(lambda status: status["connected"])
+        await scene.turn("owner", "Hello")
+    assert heads[1].startswith(b"CONNECT socket.example.test:443 ")
+    assert base64.b64encode(b"me:p@ss") in heads[1]
+
+
+@on(Telegram)
+async def test_telegram_keeps_every_link(scene):
+    async with scene.running():
+        await scene.turn("owner", "Hello", "[dev](http://localhost:3000) " + "[a](https://b.c) " * 150)
+        assert scene.fake.shown[0].text.startswith("dev (http://localhost:3000)")
+        assert sum(len(message.links) for message in scene.fake.shown) == 150
+
+
+@on(Telegram)
+async def test_telegram_follows_a_group_that_has_become_a_supergroup(scene):
+    async with scene.running():
+        await scene.engine.delivery.send("agent:main:main", Route(channel="telegram", to=Telegram.FORMER_GROUP), "Hi")
+        await scene.shows("group", "Hi")
+
+
+@on(Telegram)
+async def test_telegram_writes_in_a_group_at_most_twenty_times_a_minute(scene):
+    async with scene.running():
+        call = await scene.begin("owner", "Tell us", group=True, mention=True)
+        for _ in range(120):
+            call.stream("word ")
+            await trio.sleep(0.5)
+        assert 10 < scene.fake.shown[0].edits < 20
+
+
+@on(Telegram)
+async def test_telegram_passes_on_what_is_not_in_the_text(scene):
+    message = {"chat": {"id": 1001, "type": "private"}, "from": {"id": 1001}}
+    link = {"text": "this", "entities": [{"type": "text_link", "offset": 0, "length": 4, "url": "https://b.c/d"}]}
+    async with scene.running():
+        for number, (content, news) in enumerate(
+            [(link, "https://b.c/d"), ({"contact": {"phone_number": "77"}}, "77")]
+        ):
+            scene.fake.inject({**message, "message_id": number, **content})
+            call = await scene.next_call()
+            assert news in call.news
+            call.answer("ok")
+            await scene.settled()
+
+
+@on(Discord, WhatsApp)
+async def test_a_forward_is_quoted_on_other_services_too(scene):
+    fake = scene.fake
+    async with scene.running():
+        if isinstance(fake, Discord):
+            fake.say("owner", "")
+            fake.events[-1]["d"]["message_snapshots"] = [{"message": {"content": "/new", "attachments": []}}]
+        else:
+            news = fake.news_of(Said(1, "owner", "/new"))
+            news["messages"][0]["context"] = {"forwarded": True}
+            await fake.notify(news)
+        assert (await scene.next_call()).news.endswith("[Forwarded]\n> /new")
+
+
+@on(WhatsApp)
+async def test_whatsapp_keeps_a_reply_through_maintenance_and_throttling(scene):
+    scene.fake.faults += [131057, 133004, 131048]
+    async with scene.running():
+        await scene.turn("owner", "Hello", "Kept")
+        assert scene.fake.texts("owner") == ["Kept"]
+
+
+@on(Matrix)
+async def test_matrix_follows_its_server_to_a_file_but_keeps_the_token(scene, nursery):
+    fake, store, usual = scene.fake, Matrix(), scene.fake.answer
+
+    async def serve_file(request):
+        assert "authorization" not in request.headers
+        return 200, b"stored"
+
+    async def redirect(request):
+        return (307, b"", ("location", f"{store.url}/a")) if "/download/" in request.path else await usual(request)
+
+    store.answer, fake.answer = serve_file, redirect
+    await store.start(nursery)
+    async with scene.running():
+        await scene.turn("owner", "Read", file=("a.txt", "text/plain", b"x"))
+        assert [path.read_bytes() for path in (scene.state / "workspace").glob("media/inbound/*")] == [b"stored"]
+
+
+@on(IMessage)
+async def test_imessage_does_not_repeat_a_send_that_hangs_and_sends_again_after_it(scene):
+    async with scene.running(textChunkLimit=200):
+        scene.fake.faults.append("in flight")
+        await scene.turn("owner", "Hello", f"{'a' * 150}\n\n{'b' * 150}")
+        assert scene.fake.texts("owner") == ["a" * 150, "b" * 150]
+
+
+@on(Signal)
+async def test_signal_stores_all_that_it_has_read_when_the_gateway_stops(scene):
+    config = {"messages": {"queue": {"mode": "followup"}}}
+    async with scene.running(config):
+        submit = scene.engine.submit
+
+        async def on_a_slow_disk(*arguments, **options):
+            await trio.sleep(0.1)
+            return await submit(*arguments, **options)
+
+        scene.engine.submit = on_a_slow_disk
+        for number in range(15):
+            scene.fake.say("owner", f"m{number}")
+        await scene.next_call()
+        assert len(scene.engine.turns) < 15
+    async with scene.running(config):
+        assert len(scene.engine.turns) == 15
 
 
 @on(WhatsApp)

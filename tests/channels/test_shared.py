@@ -215,6 +215,51 @@ async def test_the_message_tool(scene):
         assert [(message.chat, message.text) for message in scene.fake.shown] == [("bob", "owner")]
 
 
+@pytest.mark.parametrize(
+    ("who", "media", "config", "refusal"),
+    [
+        ("owner", "../secret.txt", {}, "outside the workspace"),
+        ("owner", "link.txt", {}, "outside the workspace"),
+        ("owner", "missing.txt", {}, "No such file"),
+        ("owner", "file:///a.txt", {}, "not a URL"),
+        ("owner", "a.txt", {"channels": {"telegram": {"mediaMaxMb": 0}}}, "larger than 0 MB"),
+        ("owner", "a.txt", {"tools": {"deny": ["read"]}}, "takes the `read` tool"),
+        ("ann", "a.txt", {"clawtrio": {"guestTools": ["message"]}}, "takes the `read` tool"),
+    ],
+)
+async def test_the_message_tool_sends_only_a_file_that_could_be_read(scene, who, media, config, refusal):
+    (workspace := scene.state / "workspace").mkdir(exist_ok=True)
+    for path in (workspace / "a.txt", scene.state / "secret.txt"):
+        path.write_text("private")
+    (workspace / "link.txt").symlink_to(scene.state / "secret.txt")
+    async with scene.running(config, allowFrom=["1001", "*"]):
+        (await scene.begin(who, "Send it")).answer(tool_call("message", media=media, message="Here"))
+        assert refusal in (await scene.next_call()).news
+        assert (scene.fake.uploads, scene.fake.sends) == ([], 0)
+
+
+@pytest.mark.parametrize("guest_tools", [[], ["message"]])
+async def test_a_file_needs_one_approval_among_guests(scene, guest_tools):
+    async with scene.running({"clawtrio": {"guestTools": guest_tools}}):
+        call = await scene.begin("owner", "Hello", **GROUP)
+        for answer, result in [("/approve deny", "did not approve"), ("/approve", "No such file")]:
+            call.answer(tool_call("message", media="a.txt"))
+            await until(scene.engine.approvals.pending)
+            scene.fake.say("owner", answer, group=True)
+            call = await scene.next_call()
+            assert result in call.news
+
+
+async def test_a_message_with_a_file_waits_until_the_engine_has_room(scene):
+    async with scene.running({"clawtrio": {"maxPending": 1}, **queue(mode="followup")}):
+        call = await scene.begin("owner", "One")
+        scene.fake.say("owner", "Two", file=("a.txt", "text/plain", b"x"))
+        await trio.sleep(20)
+        assert len(scene.engine.turns) == 1
+        call.answer("ok")
+        assert "a.txt was saved" in (await scene.next_call()).news
+
+
 async def test_openclaws_approved_senders_stay_approved_until_revoked(scene):
     (scene.state / "credentials").mkdir()
     for name, sender in [("telegram-default", "1002"), ("telegram", 1003)]:

@@ -157,6 +157,16 @@ async def test_a_conversation_survives_kill_9(synapse, tmp_path):
             await owner.say(room, "m64", filename="dot.png", **image)
             await owner.sees(room, bot, [*replies, "re m64 with an image"])
 
+            (tmp_path / "workspace" / "dot.png").write_bytes(PNG)
+            model.script = None
+            await owner.say(room, "Send me the dot")
+            await (await model.next_call()).use("message", media="dot.png")
+            await (await model.next_call()).say("NO_REPLY")
+            model.script = echo
+            (sent,) = [content for content in await owner.read(room, bot) if content["msgtype"] == "m.image"]
+            address = f"{synapse}/_matrix/client/v1/media/download/{sent['url'].removeprefix('mxc://')}"
+            assert (await http.request("GET", address, headers={"authorization": f"Bearer {owner.token}"})).body == PNG
+
             group, mention = await owner.open_room(guest, name="Garden"), {"m.mentions": {"user_ids": [bot.id]}}
             await guest.call("POST", f"rooms/{group}/join", {})
             root = await guest.say(group, "m100, from before the invitation", **mention)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Final, Literal
 
@@ -14,12 +15,15 @@ import trio
 from msgspec import structs
 
 from clawtrio.channels.api import Channel, Incoming
+from clawtrio.channels.inbox import Inbox
 from clawtrio.channels.intake import Intake
 from clawtrio.channels.pairing import Pairing
+from clawtrio.channels.recent import keep
 from clawtrio.config.channels import DEFAULT_ACCOUNT, AccountSettings, Streaming
 from clawtrio.engine.engine import Engine
 from clawtrio.envelope import Inbound, Route, Sender
 from clawtrio.errors import ClawtrioError, ConfigError, DeliveryError, InvalidRequest
+from clawtrio.nursery import open_plain_nursery
 
 log = logging.getLogger("clawtrio.channels")
 
@@ -38,6 +42,7 @@ class Account:
         self.pairing = Pairing(engine, name, account_id)
         self._engine = engine
         self._intake: Intake | None = None
+        self._inbox: Inbox | None = None
         self._channel: Channel | None = None
         self._error: str | None = None
         self._connected_s: float | None = None
@@ -100,7 +105,20 @@ class Account:
         }
         return {name: value for name, value in status.items() if value is not None}
 
-    async def stay_connected(self) -> None:
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        try:
+            async with open_plain_nursery() as nursery:
+                name = f"{self.name}:{self.id}"
+                inbox = Inbox(self._engine.records, name, partial(self._take, inbox=None), nursery)
+                await inbox.load()
+                self._inbox = inbox
+                nursery.start_soon(self._stay_connected)
+                yield
+        finally:
+            self._inbox = None
+
+    async def _stay_connected(self) -> None:
         self._connected_s = None  # Another node may have had the connection since this one did.
         while True:
             asked_pause_s = None
@@ -132,10 +150,7 @@ class Account:
         self._times["lastOutboundAt"] = self._engine.clock()
 
     def delayed(self, route: Route, why: str) -> None:
-        self._failing.pop(route, None)
-        self._failing[route] = why
-        if len(self._failing) > MAX_FAILING_CHATS:
-            del self._failing[next(iter(self._failing))]
+        keep(self._failing, route, why, MAX_FAILING_CHATS)
 
     # What the channel uses
 
@@ -157,11 +172,13 @@ class Account:
         self._times["lastConnectedAt"] = self._engine.clock()
 
     async def receive(self, message: Incoming) -> bool:
-        assert self._intake
         # A service may pass on whatever a stranger's client sent, and the journal must be able to read it back.
-        message = msgspec.convert(structs.asdict(message), Incoming)
+        return await self._take(msgspec.convert(msgspec.to_builtins(message), Incoming), self._inbox)
+
+    async def _take(self, message: Incoming, inbox: Inbox | None) -> bool:
+        assert self._intake
         try:
-            taken = await self._intake.receive(message)
+            taken = await self._intake.receive(message, inbox)
         except InvalidRequest as error:  # Delivering it again would not help.
             log.warning("A message from %s:%s was refused: %s", self.name, message.sender, error)
             self.undelivered(self._intake.route_of(message), f"A message from it was refused: {error}")

@@ -5,9 +5,11 @@ A channel only translates. Who may talk, sessions, typing, drafts, splitting, re
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
 from msgspec import Struct
@@ -70,6 +72,16 @@ class Part(Struct, frozen=True):
     html: str = ""
 
 
+class Upload(Struct, frozen=True):
+    """A file to send."""
+
+    name: str
+    """Only letters, digits and `_.-`."""
+    mime_type: str
+    data: bytes
+    path: Path
+
+
 class WebRequest(Struct, frozen=True):
     method: str
     query: str
@@ -112,9 +124,11 @@ class Channel(ABC):
     name: ClassVar[str]
     limit: ClassVar[int] = 4000
     """The UTF-16 units in one message."""
+    limit_bytes: ClassVar[int] = sys.maxsize
+    """For a service that counts UTF-8 instead."""
+    limit_spans: ClassVar[int] = sys.maxsize
     can_edit: ClassVar[bool] = False
     """Whether `edit` and `delete` are implemented, which drafts need."""
-    edit_every_s: ClassVar[float] = 1.5
     typing_lasts_s: ClassVar[float] = 5
     debounce_ms: ClassVar[int | None] = None
     thread_word: ClassVar[str] = "thread"
@@ -130,6 +144,13 @@ class Channel(ABC):
     @abstractmethod
     async def send(self, route: Route, part: Part, key: str) -> str:
         """Returns the new message's id. A second try has the same `key`, for a service that can ignore a repeat."""
+
+    async def send_file(self, route: Route, file: Upload) -> None:
+        raise DeliveryError("this channel cannot send files", permanent=True)
+
+    def edit_every_s(self, route: Route) -> float:
+        """The pause between two states of a draft."""
+        return 1.5
 
     async def edit(self, route: Route, message_id: str, part: Part) -> None:
         raise NotImplementedError

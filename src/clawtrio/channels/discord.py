@@ -13,8 +13,9 @@ import trio
 from msgspec import Struct
 
 from clawtrio import __version__
-from clawtrio.channels import web
-from clawtrio.channels.api import Channel, File, Incoming, Link, Part
+from clawtrio.channels import markup, recent, web
+from clawtrio.channels.api import Channel, File, Incoming, Link, Part, Upload
+from clawtrio.channels.websocket import SocketClosed, open_socket
 from clawtrio.envelope import Route
 from clawtrio.errors import DeliveryError
 from clawtrio.jsontext import decode_json
@@ -27,7 +28,8 @@ DISPATCH, HEARTBEAT, IDENTIFY, RESUME, RECONNECT, INVALID_SESSION, HEARTBEAT_ACK
 INTENTS: Final = 1 << 0 | 1 << 9 | 1 << 12 | 1 << 15  # Servers, their messages, direct messages, message content.
 MAX_BACKLOG: Final = 1000
 MAX_RESUMES: Final = 5
-MAX_RECENT_CHATS: Final = 50
+MAX_BUCKETS: Final = 1000
+MAX_BUCKET_WAIT_S: Final = 60
 MAX_PAGES: Final = 10
 PAGE_MESSAGES: Final = 100
 _SESSION_GONE: Final = (4007, 4009)
@@ -51,11 +53,12 @@ class _Session(Struct):
     """Of the last event that has been dealt with. Discord replays the later ones."""
 
 
-class _Position(Struct):
+class _Position(Struct, omit_defaults=True):
     session: _Session | None = None
+    bookmarks: dict[str, str] = {}
     last_message: int = 0
-    """Ids grow with time, across all chats."""
     recent_chats: list[str] = []
+    """With `last_message`, the bookmarks of earlier versions."""
 
 
 class Discord(Channel):
@@ -69,26 +72,30 @@ class Discord(Channel):
         token = link.require("token", link.settings.token, "DISCORD_BOT_TOKEN")
         self._token = token.removeprefix("Bot ")
         self._root = (link.settings.api_root or "https://discord.com/api/v10").rstrip("/")
-        self._chats = web.Lookups(lambda chat: self._ask(f"channels/{web.segment(chat)}"))
-        self._direct_chats = web.Lookups(lambda user: self._call("POST", "users/@me/channels", {"recipient_id": user}))
+        self._chats = recent.Lookups(lambda chat: self._ask(f"channels/{web.segment(chat)}"))
+        self._direct_chats = recent.Lookups(
+            lambda user: self._call("POST", "users/@me/channels", {"recipient_id": user})
+        )
+        self._refills_s: dict[tuple[str, str], float] = {}
+        """When each rate limit that has been used up allows calls again."""
         self._at = _Position()
         self._resumes = 0
         self._me = ""
 
     async def listen(self) -> None:
         if not self._me:
-            self._at = msgspec.convert(await self.link.recall() or {}, _Position)
+            at = msgspec.convert(await self.link.recall() or {}, _Position)
+            self._at = _Position(at.session, at.bookmarks or dict.fromkeys(at.recent_chats, str(at.last_message)))
             self._me = (await self._call("GET", "users/@me"))["id"]
         gateway = (await self._call("GET", "gateway/bot"))["url"]
         self._resumes += 1  # Counted only while Discord can be reached, so that an outage does not cost the session.
         if self._resumes > MAX_RESUMES:
             self._at.session = None
+        url = self._at.session.url if self._at.session else gateway
         try:
-            async with web.open_socket(
-                f"{self._at.session.url if self._at.session else gateway}?v=10&encoding=json"
-            ) as socket:
+            async with open_socket(f"{url}?v=10&encoding=json", self.link.config.environ) as socket:
                 await self._converse(socket)
-        except web.SocketClosed as closed:
+        except SocketClosed as closed:
             if closed.code in _SESSION_GONE:
                 self._at.session = None
             if fault := _SETUP_FAULTS.get(closed.code):
@@ -98,6 +105,12 @@ class Discord(Channel):
     async def send(self, route: Route, part: Part, key: str) -> str:
         message = {"content": part.text, "nonce": key, "enforce_nonce": True, **_NO_PINGS}
         return str((await self._call("POST", f"{await self._path(route)}/messages", message))["id"])
+
+    async def send_file(self, route: Route, file: Upload) -> None:
+        message = msgspec.json.encode({"attachments": [{"id": 0, "filename": file.name}]}).decode()
+        await self._call(
+            "POST", f"{await self._path(route)}/messages", web.form({"payload_json": message}, "files[0]", file)
+        )
 
     async def edit(self, route: Route, message_id: str, part: Part) -> None:
         await self._call(
@@ -118,7 +131,7 @@ class Discord(Channel):
         return written.removeprefix("user:").strip("<@!>")
 
     async def _converse(self, socket: WebSocketConnection) -> None:
-        """Events are dealt with in a task of their own, so that a slow download does not hold up the heartbeat."""
+        """Events are dealt with in a task of their own, so that catching up does not hold up the heartbeat."""
         with web.reaching(self._root, web.TIMEOUT_S):
             interval_s = decode_json(await socket.get_message())["d"]["heartbeat_interval"] / 1000
         if session := self._at.session:
@@ -171,7 +184,6 @@ class Discord(Channel):
             self._chats.forget(data["id"])
         elif kind == "MESSAGE_CREATE":
             worth_storing = await self._take(data)
-            self._at.last_message = max(self._at.last_message, int(data["id"]))
         if self._at.session:
             self._at.session.seq = seq or self._at.session.seq
         if worth_storing:
@@ -179,24 +191,31 @@ class Discord(Channel):
 
     async def _take(self, raw: dict[str, Any]) -> bool:
         with self.link.skipping_malformed():
-            if (message := await self._read(raw)) and await self.link.receive(message):
-                others = [chat for chat in self._at.recent_chats if chat != raw["channel_id"]]
-                self._at.recent_chats = [raw["channel_id"], *others][:MAX_RECENT_CHATS]
-                return True
+            is_taken = bool((message := await self._read(raw)) and await self.link.receive(message))
+            recent.bookmark(self._at.bookmarks, raw["channel_id"], raw["id"], is_taken)
+            return is_taken
         return False
 
     async def _catch_up(self) -> None:
         """A new session replays nothing, so the chats that were last talked in are read instead."""
-        for chat_id in self._at.recent_chats:
+        members = recent.Lookups(self._member)
+        for chat_id, after in list(self._at.bookmarks.items()):
             with suppress(LookupError):
-                server, after = (await self._chats.get(chat_id)).get("guild_id"), self._at.last_message
+                server = (await self._chats.get(chat_id)).get("guild_id")
                 for _ in range(MAX_PAGES):
                     page = await self._ask(f"channels/{chat_id}/messages?after={after}&limit={PAGE_MESSAGES}")
                     for raw in sorted(page, key=lambda raw: int(raw["id"])):
-                        await self._take({**raw, "guild_id": server})
-                        after = int(raw["id"])
+                        # Unlike an event, history does not tell a sender's roles, which may be what lets them in.
+                        member = await members.get(f"guilds/{server}/members/{raw['author']['id']}") if server else {}
+                        await self._take({**raw, "guild_id": server, "member": member})
+                        after = raw["id"]
                     if len(page) < PAGE_MESSAGES:
                         break
+
+    async def _member(self, path: str) -> Any:
+        with suppress(LookupError):  # They have left the server.
+            return await self._ask(path)
+        return {}
 
     async def _read(self, message: dict[str, Any]) -> Incoming | None:
         author, server = message["author"], message.get("guild_id")
@@ -204,17 +223,21 @@ class Discord(Channel):
             return None
         chat = await self._chats.get(message["channel_id"]) if server else {}
         in_thread, member = chat.get("type") in _THREAD_TYPES, message.get("member", {})
+        text = re.sub(rf"^\s*<@!?{self._me}>[\s,:]*(?=\S)", "", message["content"])
+        forwarded = [snapshot["message"] for snapshot in message.get("message_snapshots") or ()]
         return Incoming(
             id=message["id"],
             chat=chat["parent_id"] if in_thread else message["channel_id"],
             sender=author["id"],
-            text=re.sub(rf"^\s*<@!?{self._me}>[\s,:]*(?=\S)", "", message["content"]),
+            text="\n".join([text, *(markup.as_forwarded(each["content"]) for each in forwarded)]),
             kind="channel" if server else "direct",
             thread=message["channel_id"] if in_thread else None,
             mentioned=any(user["id"] == self._me for user in message["mentions"])
             or (message.get("referenced_message") or {}).get("author", {}).get("id") == self._me,
             files=tuple(
-                File(file["url"], file["filename"], file.get("content_type")) for file in message["attachments"]
+                File(file["url"], file["filename"], file.get("content_type"))
+                for each in (message, *forwarded)
+                for file in each["attachments"]
             ),
             sender_name=member.get("nick") or author.get("global_name") or author["username"],
             roles=tuple(member.get("roles", ())),
@@ -238,7 +261,13 @@ class Discord(Channel):
 
     async def _call(self, verb: str, path: str, body: object = None) -> Any:
         headers = {"authorization": f"Bot {self._token}", "user-agent": f"DiscordBot (clawtrio, {__version__})"}
+        bucket = verb, re.sub(r"(?<=/members)/\d+|(?<=/messages)[/?].*", "", path)
+        if refill_s := self._refills_s.get(bucket):  # Discord bans a bot that runs into its limits too often.
+            await trio.sleep_until(refill_s)
         answer = await web.call(self.link.http, verb, f"{self._root}/{path}", body, headers)
+        if answer.headers.get("x-ratelimit-remaining") == "0":
+            wait_s = min(float(answer.headers.get("x-ratelimit-reset-after", 1)), MAX_BUCKET_WAIT_S)
+            recent.keep(self._refills_s, bucket, trio.current_time() + wait_s, MAX_BUCKETS)
         if answer.status >= 300:
             raise answer.refusal(answer.json.get("message"), answer.json.get("retry_after"))
         return answer.decoded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -9,20 +10,22 @@ from typing import Any, Final
 
 import trio
 
-from clawtrio.channels import markup, web
+from clawtrio.channels import files, markup
 from clawtrio.channels.access import phone_number
-from clawtrio.channels.api import Channel, File, Incoming, Link, Part
+from clawtrio.channels.api import Channel, File, Incoming, Link, Part, Upload
 from clawtrio.envelope import Route
 from clawtrio.errors import DeliveryError, ToolError
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.tools.jsonrpc import METHOD_NOT_FOUND, Peer, RpcClosed, RpcError, open_child
 from clawtrio.tools.secrets import child_environment
-from clawtrio.tools.workspace import open_regular, real_path
+from clawtrio.tools.workspace import real_path
+
+log = logging.getLogger("clawtrio.channels")
 
 MAX_BACKLOG: Final = 1000
 TIMEOUT_S: Final = 120  # Messages is driven by AppleScript, which can be slow to wake it.
 _ATTACHMENT_ROOTS: Final = ("/Users/*/Library/Messages/Attachments",)
-_BAD_PARAMS: Final = -32602
+_BAD_PARAMS, _MAYBE_SENT, _BLOCKED = -32602, -32001, -32004
 
 
 class IMessage(Channel):
@@ -31,6 +34,7 @@ class IMessage(Channel):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self._peer: Peer | None = None
+        self._is_blocked = trio.Event()
 
     async def listen(self) -> None:
         """imsg replays the rows after the one that is stored, so stopping at any point loses nothing."""
@@ -44,10 +48,11 @@ class IMessage(Channel):
                 except trio.WouldBlock:
                     backlog.close()
 
-        async def close_with(peer: Peer) -> None:
-            await peer.closed.wait()
+        async def close_at(event: trio.Event) -> None:
+            await event.wait()
             backlog.close()
 
+        self._is_blocked = trio.Event()
         database = ["--db", _expanded(settings.db_path)] if settings.db_path else []
         argv, environment = [_expanded(settings.cli_path or "imsg"), "rpc", *database], child_environment(link.config)
         async with (
@@ -55,26 +60,21 @@ class IMessage(Channel):
             open_plain_nursery() as nursery,
         ):
             self._peer, since = child.peer, await link.recall()
-            nursery.start_soon(close_with, child.peer)
-            wish = {"attachments": bool(settings.include_attachments)} | ({"since_rowid": since} if since else {})
-            await self._call("watch.subscribe", wish)
+            nursery.start_soon(close_at, child.peer.closed)
+            nursery.start_soon(close_at, self._is_blocked)
+            await self._watch(since)
             link.connected()
             async for method, params in rows:
-                if method == "error":
-                    raise DeliveryError(f"imsg has stopped watching: {params['error']['message']}")
-                with link.skipping_malformed():
-                    if message := self._read(params["message"]):
-                        await link.receive(message)
-                    await link.remember(params["message"]["id"])
+                await self._hear(method, params, is_last=not rows.statistics().current_buffer_used)
             if child.peer.closed.is_set():
                 raise DeliveryError(f"imsg has stopped. {child.peer.close_reason}")
 
     async def send(self, route: Route, part: Part, key: str) -> str:
-        to = (route.to or "").removeprefix("imessage:")
-        kind, _, chat = to.partition(":")
-        targets = {"chat_id": int(chat) if chat.isdecimal() else chat, "chat_guid": chat, "chat_identifier": chat}
-        await self._call("send", {"text": part.text} | ({kind: targets[kind]} if kind in targets else {"to": to}))
+        await self._send(route, {"text": part.text})
         return key
+
+    async def send_file(self, route: Route, file: Upload) -> None:
+        await self._send(route, {"file": str(file.path)})
 
     async def fetch(self, file: File, max_bytes: int) -> bytes:
         roots = self.link.settings.attachment_roots or _ATTACHMENT_ROOTS
@@ -85,6 +85,28 @@ class IMessage(Channel):
 
     def normal_id(self, written: str) -> str:
         return phone_number(written)
+
+    async def _watch(self, since: int | None) -> None:
+        wish = {"attachments": bool(self.link.settings.include_attachments)}
+        await self._call("watch.subscribe", wish | ({"since_rowid": since} if since else {}))
+
+    async def _hear(self, method: str, params: Any, is_last: bool) -> None:
+        if method == "error":
+            raise DeliveryError(f"imsg has stopped watching: {params['error']['message']}")
+        if method == "watch.overflow":  # A long backlog ends the subscription.
+            await self._watch(params["resume_after_rowid"])
+            return
+        with self.link.skipping_malformed():
+            is_taken = (message := self._read(params["message"])) and await self.link.receive(message)
+            if is_taken or is_last:
+                await self.link.remember(params["message"]["id"])
+
+    async def _send(self, route: Route, content: dict[str, str]) -> None:
+        to = (route.to or "").removeprefix("imessage:")
+        kind, _, chat = to.partition(":")
+        targets = {"chat_id": int(chat) if chat.isdecimal() else chat, "chat_guid": chat, "chat_identifier": chat}
+        if not await self._call("send", content | ({kind: targets[kind]} if kind in targets else {"to": to})):
+            log.warning("imsg cannot tell whether a message to %s was sent. It is not sent again.", to)
 
     def _read(self, row: dict[str, Any]) -> Incoming | None:
         if row["is_from_me"] or row.get("is_reaction"):
@@ -107,7 +129,8 @@ class IMessage(Channel):
             title=row.get("chat_name") or None,
         )
 
-    async def _call(self, method: str, params: dict[str, Any]) -> None:
+    async def _call(self, method: str, params: dict[str, Any]) -> bool:
+        """False if it may have been done, which trying again would not clear up."""
         if self._peer is None:
             raise DeliveryError("imsg is not running")
         try:
@@ -116,7 +139,12 @@ class IMessage(Channel):
         except trio.TooSlowError:
             raise DeliveryError(f"No answer from imsg within {TIMEOUT_S} s") from None
         except (RpcError, RpcClosed) as error:
-            raise DeliveryError(f"imsg: {error}", permanent=getattr(error, "code", None) == _BAD_PARAMS) from None
+            if (code := getattr(error, "code", None)) == _MAYBE_SENT:
+                return False
+            if code == _BLOCKED:  # After a send that hangs, only a new process sends again.
+                self._is_blocked.set()
+            raise DeliveryError(f"imsg: {error}", permanent=code == _BAD_PARAMS) from None
+        return True
 
 
 async def _refuse(method: str, params: Any) -> None:
@@ -133,13 +161,9 @@ def _read_attachment(path: str, roots: tuple[str, ...], max_bytes: int) -> bytes
     if not any(len(real.parts) > len(parts) and all(map(fnmatchcase, real.parts, parts)) for parts in patterns):
         raise DeliveryError("it is outside attachmentRoots")
     try:
-        with open_regular(real) as file:
-            data = file.read(max_bytes + 1)
+        return files.read_within(real, max_bytes)
     except (OSError, ToolError):
         raise DeliveryError("it cannot be read") from None
-    if len(data) > max_bytes:
-        raise web.too_large(max_bytes)
-    return data
 
 
 CHANNEL: Final = IMessage

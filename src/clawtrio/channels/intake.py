@@ -13,6 +13,7 @@ from msgspec import structs
 from clawtrio.channels import files, routing
 from clawtrio.channels.access import Gate
 from clawtrio.channels.api import Channel, Incoming
+from clawtrio.channels.inbox import Inbox
 from clawtrio.channels.pairing import Pairing
 from clawtrio.config.resolved import Agent
 from clawtrio.engine.commands.table import find_command
@@ -47,7 +48,8 @@ class Intake:
         message = msgspec.json.decode(earlier.sender.evidence, type=Incoming)
         return self._sender(message) if self.gate.verdict(message, self._pairing.approved) == "admit" else None
 
-    async def receive(self, message: Incoming) -> bool:
+    async def receive(self, message: Incoming, inbox: Inbox | None) -> bool:
+        """Without an inbox, the files are fetched before this returns."""
         engine, gate = self._engine, self.gate
         verdict = gate.verdict(message, self._pairing.approved)
         if verdict == "ignore" or not (message.text.strip() or message.files):
@@ -71,6 +73,9 @@ class Intake:
         identity = msgspec.json.encode([route.account_id, message.chat, message.id])
         run_id = f"{route.channel}-{hashlib.sha256(identity).hexdigest()[:32]}"
         if message.files and await engine.turns.get(run_id):
+            return True
+        if inbox and inbox.has_to_wait(message):
+            await inbox.hold(message)
             return True
         images, notes = await files.unpack(self._channel, message.files, agent)
         turn = await engine.submit(

@@ -9,8 +9,8 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from clawtrio.channels import markup, web
-from clawtrio.channels.api import Channel, File, Incoming, Link, Part
+from clawtrio.channels import markup, recent, web
+from clawtrio.channels.api import Channel, File, Incoming, Link, Part, Upload
 from clawtrio.envelope import Route
 from clawtrio.errors import DeliveryError
 
@@ -31,7 +31,6 @@ _FILE_TYPES: Final = ("m.image", "m.file", "m.audio", "m.video")
 class Matrix(Channel):
     name = "matrix"
     can_edit = True
-    edit_every_s = 5  # Synapse's default allows one event in five seconds, after a burst of ten.
     typing_lasts_s = 10
 
     def __init__(self, link: Link) -> None:
@@ -39,7 +38,7 @@ class Matrix(Channel):
         settings = link.settings
         self._root = link.require("homeserver", settings.homeserver, "MATRIX_HOMESERVER").rstrip("/")
         self._token = link.require("accessToken", settings.access_token, "MATRIX_ACCESS_TOKEN")
-        self._rooms = web.Lookups(self._describe)
+        self._rooms = recent.Lookups(self._describe)
         self._me = ""
 
     async def listen(self) -> None:
@@ -62,11 +61,18 @@ class Matrix(Channel):
             since, wait_s = news["next_batch"], POLL_S
 
     async def send(self, route: Route, part: Part, key: str) -> str:
-        content = _content(part)
-        if thread := route.thread_id:
-            fallback = {"is_falling_back": True, "m.in_reply_to": {"event_id": thread}}
-            content["m.relates_to"] = {"rel_type": "m.thread", "event_id": thread, **fallback}
-        return str((await self._call("PUT", f"{_path(route)}/send/m.room.message/{key}", content))["event_id"])
+        return await self._post(route, _content(part), key)
+
+    async def send_file(self, route: Route, file: Upload) -> None:
+        content = web.Content(file.mime_type, file.data)
+        uploaded = await self._call("POST", f"upload?{_query(filename=file.name)}", content, api="media")
+        kind = f"m.{file.mime_type.partition('/')[0]}"
+        fields = {"msgtype": kind if kind in _FILE_TYPES else "m.file", "url": uploaded["content_uri"]}
+        about = {"filename": file.name, "info": {"mimetype": file.mime_type, "size": len(file.data)}}
+        await self._post(route, _content(Part(file.name)) | fields | about, secrets.token_hex(12))
+
+    def edit_every_s(self, route: Route) -> float:
+        return 5  # Synapse's default allows one event in five seconds, after a burst of ten.
 
     async def edit(self, route: Route, message_id: str, part: Part) -> None:
         relation = {"rel_type": "m.replace", "event_id": message_id}
@@ -95,6 +101,12 @@ class Matrix(Channel):
 
     def normal_id(self, written: str) -> str:
         return written.removeprefix("user:")
+
+    async def _post(self, route: Route, content: dict[str, Any], key: str) -> str:
+        if thread := route.thread_id:
+            fallback = {"is_falling_back": True, "m.in_reply_to": {"event_id": thread}}
+            content["m.relates_to"] = {"rel_type": "m.thread", "event_id": thread, **fallback}
+        return str((await self._call("PUT", f"{_path(route)}/send/m.room.message/{key}", content))["event_id"])
 
     async def _catch_up(self, room_id: str, timeline: dict[str, Any], since: str) -> None:
         events = timeline.get("events", [])
@@ -197,8 +209,10 @@ class Matrix(Channel):
                 return {}
             raise
 
-    async def _call(self, verb: str, path: str, body: object = None, within_s: float = web.TIMEOUT_S) -> dict[str, Any]:
-        url, headers = f"{self._root}/_matrix/client/v3/{path}", {"authorization": f"Bearer {self._token}"}
+    async def _call(
+        self, verb: str, path: str, body: object = None, within_s: float = web.TIMEOUT_S, api: str = "client"
+    ) -> dict[str, Any]:
+        url, headers = f"{self._root}/_matrix/{api}/v3/{path}", {"authorization": f"Bearer {self._token}"}
         answer = await web.call(self.link.http, verb, url, body, headers, within_s)
         if answer.status >= 300:
             raise answer.refusal(

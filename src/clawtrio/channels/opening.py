@@ -151,13 +151,13 @@ class _Service:
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        async with open_plain_nursery() as nursery:
+        async with open_plain_nursery() as nursery, AsyncExitStack() as accounts:
             self._outbound = Outbound(self._engine, self._account_for, nursery)
             await self._outbound.load()
             nursery.start_soon(self._outbound.sweep)
             for account in self._channels._accounts.get(self._name, {}).values():
                 if account.is_started:
-                    nursery.start_soon(account.stay_connected)
+                    await accounts.enter_async_context(account.serving())
             self._is_connected.set()
             try:
                 with self._engine.listen(self._outbound.hear):

@@ -134,7 +134,7 @@ class Outbound:
         reply, route, delivery = draft.reply, draft.message.route, self._engine.delivery
         while not reply.is_complete:
             await draft.changed.wait()
-            await trio.sleep(reply.account.channel.edit_every_s)  # A quick answer needs no draft.
+            await trio.sleep(reply.account.channel.edit_every_s(route))  # A quick answer needs no draft.
             draft.changed = trio.Event()
             if reply.is_complete or not await self._permits(draft.message.session_key, route):
                 continue
@@ -189,6 +189,8 @@ def _ready_text(draft: _Draft) -> str:
     reply, text = draft.reply, draft.text
     if reply.account.streaming == "partial":
         return text
-    if end := last_paragraph_end(text, reply.last_break(text) + MIN_BLOCK_CHARS):
-        reply.break_after(text[:end])
-    return text[: reply.last_break(text)]
+    shown = reply.last_break(text)
+    if end := last_paragraph_end(text[shown:], MIN_BLOCK_CHARS):
+        shown += end
+        reply.break_after(text[:shown])
+    return text[:shown]

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from clawtrio.channels.account import Account
 from clawtrio.channels.api import Part
-from clawtrio.channels.splitting import into_parts
+from clawtrio.channels.splitting import Limit, into_parts
 from clawtrio.envelope import Route
 from clawtrio.errors import DeliveryError, StorageError
 from clawtrio.storage.api import Records
@@ -42,6 +42,8 @@ class Reply:
         self._records = records
         self._lock = trio.Lock()
         self._not_before_s = 0.0
+        self._formatted: dict[str, Part] = {}
+        """The pieces of the last draft, of which the next one changes only the last."""
 
     def break_after(self, text: str) -> None:
         self.progress.breaks = [*self._breaks_in(text), (len(text), _digest(text))]
@@ -65,6 +67,8 @@ class Reply:
         channel, route, sent = self.account.channel, self.progress.route, self.progress.sent
         cuts = [0, *(at for at, _ in self._breaks_in(text)), len(text)]
         parts = await trio.to_thread.run_sync(self._parts, [text[start:end] for start, end in pairwise(cuts)])
+        if final:
+            self._formatted = {}
         editable = self.account.streaming == "partial"
         for at, part in enumerate(parts):
             digest = _digest(part)
@@ -81,9 +85,15 @@ class Reply:
             sent.pop()
 
     def _parts(self, stretches: Iterable[str]) -> list[Part]:
-        channel = self.account.channel
-        limit = min(channel.limit, self.account.settings.text_chunk_limit or channel.limit)
-        return [part for stretch in stretches for part in into_parts(stretch, limit, channel.format)]
+        channel, known, self._formatted = self.account.channel, self._formatted, {}
+        units = min(channel.limit, self.account.settings.text_chunk_limit or channel.limit)
+        limit = Limit(units, channel.limit_bytes, channel.limit_spans)
+
+        def formatted(piece: str) -> Part:
+            part = self._formatted[piece] = self._formatted.get(piece) or known.get(piece) or channel.format(piece)
+            return part
+
+        return [part for stretch in stretches for part in into_parts(stretch, limit, formatted)]
 
     async def _edit(self, message_id: str, part: Part) -> bool:
         """False if the draft cannot be changed any more, as when somebody has deleted it."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import base64
 import re
-from contextlib import AsyncExitStack, suppress
+from collections import deque
+from contextlib import AsyncExitStack
 from typing import Any, Final
 from urllib.parse import urlencode
 
@@ -12,7 +13,7 @@ import trio
 
 from clawtrio.channels import markup, web
 from clawtrio.channels.access import phone_number
-from clawtrio.channels.api import Channel, File, Incoming, Link, Part
+from clawtrio.channels.api import Channel, File, Incoming, Link, Part, Upload
 from clawtrio.envelope import Route
 from clawtrio.errors import DeliveryError, Unavailable
 from clawtrio.http import EventParser
@@ -20,6 +21,8 @@ from clawtrio.jsontext import decode_json
 
 QUIET_S: Final = 120  # The daemon sends a keep-alive every 15 s.
 MAX_HOLD_S: Final = 3600
+LAST_WRITES_S: Final = 3
+SLICE_BYTES: Final = 3 << 18  # Of a file, so that Base64 never holds the event loop for long.
 _STYLES: Final = {
     "bold": "BOLD",
     "italic": "ITALIC",
@@ -33,7 +36,7 @@ _MENTION: Final = "\ufffc"
 
 class Signal(Channel):
     name = "signal"
-    limit = 2000
+    limit_bytes = 2000  # Signal's apps drop a longer message in silence.
     typing_lasts_s = 10
 
     def __init__(self, link: Link) -> None:
@@ -56,16 +59,25 @@ class Signal(Channel):
                     chunk = await response.receive_some()
                 if not chunk:
                     raise DeliveryError("signal-cli has closed the connection")
+                messages: deque[Incoming] = deque()
                 for event in parser.feed(chunk):
                     with self.link.skipping_malformed():
-                        if message := self._read(decode_json(event.data).get("envelope", {})):
-                            await self._hand_over(message)
+                        messages += filter(None, [self._read(decode_json(event.data).get("envelope", {}))])
+                await self._hand_over(messages)
 
     async def send(self, route: Route, part: Part, key: str) -> str:
         styles = [f"{span.start}:{span.length}:{_STYLES[span.style]}" for span in part.spans]
         return str(
             (await self._call("send", {**_target(route), "message": part.text, "textStyle": styles}))["timestamp"]
         )
+
+    async def send_file(self, route: Route, file: Upload) -> None:
+        """As data, since the daemon may not see the gateway's files."""
+        pieces = [f"data:{file.mime_type};filename={file.name};base64,"]
+        for at in range(0, len(file.data), SLICE_BYTES):
+            pieces.append(base64.b64encode(file.data[at : at + SLICE_BYTES]).decode())
+            await trio.lowlevel.checkpoint()
+        await self._call("send", {**_target(route), "attachments": ["".join(pieces)]}, web.FILE_TIMEOUT_S)
 
     async def typing(self, route: Route) -> None:
         await self._call("sendTyping", _target(route))
@@ -76,9 +88,13 @@ class Signal(Channel):
             raise web.too_large(max_bytes)
         chat = {"groupId": to.removeprefix("group:")} if to.startswith("group:") else {"recipient": to}
         encoded = (await self._call("getAttachment", {"id": attachment_id, **chat}))["data"]
-        if len(data := base64.b64decode(encoded)) > max_bytes:  # The size above is only what the sender claims.
+        data = bytearray()
+        for at in range(0, len(encoded), SLICE_BYTES):
+            data += base64.b64decode(encoded[at : at + SLICE_BYTES])
+            await trio.lowlevel.checkpoint()
+        if len(data) > max_bytes:  # The size above is only what the sender claims.
             raise web.too_large(max_bytes)
-        return data
+        return bytes(data)
 
     def format(self, markdown: str) -> Part:
         return markup.with_spans(markdown, links=False)
@@ -87,14 +103,26 @@ class Signal(Channel):
         name = written.removeprefix("uuid:")
         return f"group:{name}" if name.endswith("=") and not name.startswith("group:") else phone_number(name)
 
-    async def _hand_over(self, message: Incoming) -> None:
-        """The daemon never gives a message twice, so it is held while the engine cannot take it."""
-        for _ in range(MAX_HOLD_S // 5):
-            with suppress(Unavailable):
-                await self.link.receive(message)
-                return
-            await trio.sleep(5)
-        await self.link.receive(message)
+    async def _hand_over(self, messages: deque[Incoming]) -> None:
+        """The daemon never gives a message twice, so what has been read is stored even if the gateway is stopping."""
+        try:
+            await self._store(messages)
+        except trio.Cancelled:
+            with trio.move_on_after(LAST_WRITES_S, shield=True):
+                await self._store(messages)
+            raise
+
+    async def _store(self, messages: deque[Incoming]) -> None:
+        giving_up_s = trio.current_time() + MAX_HOLD_S
+        while messages:
+            try:
+                with self.link.skipping_malformed():
+                    await self.link.receive(messages[0])
+                messages.popleft()
+            except Unavailable:
+                if trio.current_time() > giving_up_s:
+                    raise
+                await trio.sleep(5)
 
     def _read(self, envelope: dict[str, Any]) -> Incoming | None:
         data, number, uuid = envelope.get("dataMessage"), envelope.get("sourceNumber"), envelope.get("sourceUuid")
@@ -126,9 +154,9 @@ class Signal(Channel):
             title=group.get("groupName"),
         )
 
-    async def _call(self, method: str, params: dict[str, Any]) -> Any:
+    async def _call(self, method: str, params: dict[str, Any], within_s: float = web.TIMEOUT_S) -> Any:
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": {"account": self._account, **params}}
-        answer = await web.call(self.link.http, "POST", f"{self._root}/api/v1/rpc", request)
+        answer = await web.call(self.link.http, "POST", f"{self._root}/api/v1/rpc", request, within_s=within_s)
         if "result" in answer.json:
             return answer.json["result"]
         error = answer.json.get("error", {})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import re
+from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 from urllib.parse import urlencode
@@ -11,8 +12,9 @@ from urllib.parse import urlencode
 import msgspec
 import trio
 
-from clawtrio.channels import markup, web
-from clawtrio.channels.api import Channel, File, Incoming, Link, Part
+from clawtrio.channels import markup, recent, web
+from clawtrio.channels.api import Channel, File, Incoming, Link, Part, Upload
+from clawtrio.channels.websocket import open_socket
 from clawtrio.envelope import Route
 from clawtrio.errors import DeliveryError
 from clawtrio.jsontext import decode_json
@@ -21,11 +23,16 @@ if TYPE_CHECKING:
     from trio_websocket import WebSocketConnection
 
 QUIET_S: Final = 30
+MAX_PAGES: Final = 20
+PAGE_MESSAGES: Final = 200
+MAX_WAITS: Final = 3
+_DOMAINS: Final = ("slack.com",)
 _MARKS: Final = {"bold": "*", "italic": "_", "strike": "~", "code": "`", "pre": "```"}
 _SUBTYPES_WITH_WORDS: Final = (None, "file_share", "thread_broadcast", "me_message")
 _PASSING_ERRORS: Final = (
     *("ratelimited", "rate_limited", "internal_error", "fatal_error", "service_unavailable", "request_timeout"),
-    *("invalid_auth", "not_authed", "token_expired", "token_revoked"),
+    *("invalid_auth", "not_authed", "token_expired", "token_revoked", "account_inactive"),
+    *("org_login_required", "team_added_to_org"),
 )
 
 
@@ -33,6 +40,7 @@ class Slack(Channel):
     """Slack gives apps no typing indicator."""
 
     name = "slack"
+    limit_bytes = 4000
     can_edit = True
 
     def __init__(self, link: Link) -> None:
@@ -40,29 +48,48 @@ class Slack(Channel):
         self._bot_token = link.require("botToken", link.settings.bot_token, "SLACK_BOT_TOKEN")
         self._app_token = link.require("appToken", link.settings.app_token, "SLACK_APP_TOKEN")
         self._root = (link.settings.api_root or "https://slack.com/api").rstrip("/")
-        self._users = web.Lookups(partial(self._name_of, "users.info", "user"))
-        self._chats = web.Lookups(partial(self._name_of, "conversations.info", "channel"))
+        self._users = recent.Lookups(partial(self._name_of, "users.info", "user"))
+        self._chats = recent.Lookups(partial(self._name_of, "conversations.info", "channel"))
+        self._bookmarks: dict[str, str] = {}
+        """By the kind and id of a chat, and perhaps a thread in it, with spaces between them."""
+        self._me = self._team = ""
 
     async def listen(self) -> None:
-        me = (await self._call("auth.test", {}))["user_id"]
+        self._bookmarks = await self.link.recall() or {}
+        identity = await self._call("auth.test", {})
+        self._me, self._team = identity["user_id"], identity["team_id"]
         url = (await self._call("apps.connections.open", {}, self._app_token))["url"]
-        async with web.open_socket(url) as socket:
+        async with open_socket(url, self.link.config.environ) as socket:
             while (envelope := await _next_envelope(socket))["type"] != "disconnect":
+                is_taken = False
                 if envelope["type"] == "hello":
+                    await self._catch_up()
                     self.link.connected()
                 elif envelope["type"] == "events_api":
                     with self.link.skipping_malformed():
-                        if message := await self._read(envelope["payload"], me):
-                            await self.link.receive(message)
+                        is_taken = await self._take(envelope["payload"]["event"], envelope["payload"].get("team_id"))
                 if "envelope_id" in envelope:
                     await socket.send_message(msgspec.json.encode({"envelope_id": envelope["envelope_id"]}).decode())
+                if is_taken:
+                    await self.link.remember(self._bookmarks)
+            await self.link.remember(self._bookmarks)
 
     async def send(self, route: Route, part: Part, key: str) -> str:
         params = {"channel": _chat(route), "text": part.text, "unfurl_links": False, "unfurl_media": False}
-        sent = await self._call(
-            "chat.postMessage", params | ({"thread_ts": route.thread_id} if route.thread_id else {})
-        )
+        sent = await self._call("chat.postMessage", params | _thread(route))
         return f"{sent['channel']} {sent['ts']}"  # Sent to a user's id, it is in a chat with another id.
+
+    async def send_file(self, route: Route, file: Upload) -> None:
+        chat = _chat(route)
+        if chat.startswith(("U", "W")):  # Unlike a message, a file cannot go to a user's id.
+            chat = (await self._call("conversations.open", {"users": chat}))["channel"]["id"]
+        slot = await self._ask("files.getUploadURLExternal", filename=file.name, length=len(file.data))
+        web.check_host(slot["upload_url"], self._root, _DOMAINS)
+        content = web.Content("application/octet-stream", file.data)
+        if (answer := await web.call(self.link.http, "POST", slot["upload_url"], content)).status != 200:
+            raise answer.refusal()
+        shared = {"files": [{"id": slot["file_id"], "title": file.name}], "channel_id": chat, **_thread(route)}
+        await self._call("files.completeUploadExternal", shared)
 
     async def edit(self, route: Route, message_id: str, part: Part) -> None:
         chat, ts = message_id.split()
@@ -74,7 +101,7 @@ class Slack(Channel):
 
     async def fetch(self, file: File, max_bytes: int) -> bytes:
         http, token = self.link.http, self._bot_token
-        return await web.download(http, file.ref, max_bytes, root=self._root, domains=("slack.com",), token=token)
+        return await web.download(http, file.ref, max_bytes, root=self._root, domains=_DOMAINS, token=token)
 
     def format(self, markdown: str) -> Part:
         """Every mention is written in angle brackets, so escaping those leaves none."""
@@ -84,9 +111,55 @@ class Slack(Channel):
     def normal_id(self, written: str) -> str:
         return written.removeprefix("user:").strip("<@>")
 
-    async def _read(self, payload: dict[str, Any], me: str) -> Incoming | None:
+    async def _take(self, event: dict[str, Any], team: str | None) -> bool:
+        if not (message := await self._read(event, team)):
+            return False
+        is_taken, chat = await self.link.receive(message), f"{message.kind} {message.chat}"
+        if message.thread and is_taken and chat not in self._bookmarks:
+            recent.bookmark(self._bookmarks, chat, message.id, is_taken)
+        recent.bookmark(self._bookmarks, f"{chat} {message.thread}" if message.thread else chat, message.id, is_taken)
+        return is_taken
+
+    async def _catch_up(self) -> None:
+        """Slack retries an event for a few minutes only, so the chats that were last talked in are read."""
+        # Threads first: a reply that is also sent to its channel moves its thread's bookmark.
+        for place, since in sorted(self._bookmarks.items(), key=lambda mark: -mark[0].count(" ")):
+            kind, chat, *thread = place.split()
+            where = {"channel": chat, "channel_type": "mpim" if kind == "group" else kind}
+            for event in await self._history(chat, thread[0] if thread else None, since):
+                with self.link.skipping_malformed():
+                    if event.get("thread_ts") == event["ts"]:  # It has had replies since, but is not in their thread.
+                        del event["thread_ts"]
+                    await self._take(event | where, self._team)
+                    recent.bookmark(self._bookmarks, place, event["ts"], is_answered=False)
+            if self._bookmarks.get(place) != since:
+                await self.link.remember(self._bookmarks)
+
+    async def _history(self, chat: str, thread: str | None, since: str) -> list[dict[str, Any]]:
+        """Oldest first. Nothing for a chat that is gone, or that the app may not read."""
+        method = "conversations.replies" if thread else "conversations.history"
+        found: list[dict[str, Any]] = []
+        cursor, waits = None, 0
+        for _ in range(MAX_PAGES):
+            try:
+                page = await self._ask(
+                    method, channel=chat, ts=thread, oldest=since, limit=PAGE_MESSAGES, cursor=cursor
+                )
+            except DeliveryError as error:
+                if error.permanent:
+                    break
+                if not error.retry_after_s or (waits := waits + 1) > MAX_WAITS:
+                    raise
+                await trio.sleep(error.retry_after_s)
+                continue
+            found += (event for event in page["messages"] if event["ts"] != thread)
+            if not (cursor := page.get("response_metadata", {}).get("next_cursor")):
+                break
+        return sorted(found, key=lambda event: Decimal(event["ts"]))
+
+    async def _read(self, event: dict[str, Any], team: str | None) -> Incoming | None:
         """A mention may come as both kinds of event. They have one `ts`, so it is answered once."""
-        event = payload["event"]
+        me = self._me
         is_message = event["type"] in ("message", "app_mention") and event.get("subtype") in _SUBTYPES_WITH_WORDS
         if not is_message or event.get("bot_id") or event["user"] == me:
             return None
@@ -106,17 +179,21 @@ class Slack(Channel):
                 for file in event.get("files", ())
             ),
             sender_name=await self._users.get(event["user"]),
-            space=payload.get("team_id"),
+            space=team,
             title=None if is_direct else await self._chats.get(event["channel"]),
         )
 
     async def _name_of(self, method: str, kind: str, wanted: str) -> str | None:
         """A name is only a label, and an app may lack the scope to read it."""
         try:
-            found = (await self._call(f"{method}?{urlencode({kind: wanted})}", None))[kind]
+            found = (await self._ask(method, **{kind: wanted}))[kind]
         except DeliveryError:
             return None
         return found.get("real_name") or found.get("name") or None
+
+    async def _ask(self, method: str, **query: object) -> dict[str, Any]:
+        """The methods that only read take no JSON."""
+        return await self._call(f"{method}?{urlencode({name: value for name, value in query.items() if value})}", None)
 
     async def _call(self, method: str, params: dict[str, Any] | None, token: str | None = None) -> dict[str, Any]:
         headers = {"authorization": f"Bearer {token or self._bot_token}"}
@@ -130,6 +207,10 @@ class Slack(Channel):
 
 def _chat(route: Route) -> str:
     return re.sub("^(slack:)?(channel:|user:)?", "", route.to or "")
+
+
+def _thread(route: Route) -> dict[str, str]:
+    return {"thread_ts": route.thread_id} if route.thread_id else {}
 
 
 def _plain_link(found: re.Match[str]) -> str:

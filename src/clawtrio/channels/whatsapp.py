@@ -9,19 +9,21 @@ from urllib.parse import parse_qsl
 
 import trio
 
-from clawtrio.channels import markup, web
+from clawtrio.channels import markup, recent, web
 from clawtrio.channels.access import phone_number
-from clawtrio.channels.api import Channel, File, Incoming, Link, Part, WebRequest
+from clawtrio.channels.api import Channel, File, Incoming, Link, Part, Upload, WebRequest
 from clawtrio.envelope import Route
 from clawtrio.jsontext import decode_json
 
 CHECK_EVERY_S: Final = 300
 MAX_RECENT_CHATS: Final = 1000
+MAX_IMAGE_BYTES: Final = 5_000_000
 _MARKS: Final = {"bold": "*", "italic": "_", "strike": "~", "code": "`", "pre": "```"}
 _USER_ID: Final = re.compile(r"[A-Za-z]{2}\.")  # It stands in for the number of someone who has a username.
 _FILE_KINDS: Final = ("image", "sticker", "document", "audio", "video")
-# The API answers most of these with 400. They are its rate limits, its own faults, and an expired token.
-_PAUSES_S: Final = {4: 60, 80007: 60, 130429: 5, 131056: 6, 1: None, 2: None, 131000: None, 131016: None, 190: None}
+# The API answers most of these with 400, but they pass: rate limits, its own faults, and an expired token.
+_RATE_LIMITS_S: Final = {4: 60, 80007: 60, 130429: 5, 131048: 300, 131056: 6}
+_PASSING: Final = (*_RATE_LIMITS_S, 1, 2, 131000, 131016, 131057, 133004, 0, 190)
 
 
 class WhatsApp(Channel):
@@ -38,7 +40,7 @@ class WhatsApp(Channel):
         self._number = link.require("phoneNumberId", settings.phone_number_id)
         self._secret = link.require("appSecret", settings.app_secret)
         self._verify_token = link.require("verifyToken", settings.verify_token)
-        self._root = (settings.api_root or "https://graph.facebook.com/v23.0").rstrip("/")
+        self._root = (settings.api_root or "https://graph.facebook.com/v26.0").rstrip("/")
         self._latest: dict[str | None, str] = {}
         """The last message of each chat, since typing is shown as an answer to one."""
 
@@ -66,11 +68,16 @@ class WhatsApp(Channel):
         return 200, b""
 
     async def send(self, route: Route, part: Part, key: str) -> str:
-        to = phone_number((route.to or "").removeprefix("whatsapp:"))
-        # Under `to`, a user id is taken for a phone number, and the message is dropped without an error.
-        whom = {"recipient_type": "individual", "recipient" if _USER_ID.match(to) else "to": to}
-        sent = await self._post({**whom, "type": "text", "text": {"body": part.text}})
+        sent = await self._post({**_recipient(route), "type": "text", "text": {"body": part.text}})
         return str(sent["messages"][0]["id"])
+
+    async def send_file(self, route: Route, file: Upload) -> None:
+        upload = web.form({"messaging_product": "whatsapp", "type": file.mime_type}, "file", file)
+        media = {"id": (await self._call("POST", f"{self._number}/media", upload))["id"]}
+        if file.mime_type in ("image/jpeg", "image/png") and len(file.data) <= MAX_IMAGE_BYTES:
+            await self._post({**_recipient(route), "type": "image", "image": media})
+        else:
+            await self._post({**_recipient(route), "type": "document", "document": {**media, "filename": file.name}})
 
     async def typing(self, route: Route) -> None:
         if message_id := self._latest.get(route.to):
@@ -96,10 +103,8 @@ class WhatsApp(Channel):
                 if raw["type"] == "system":  # Its body, such as word of a changed number, is Meta's own.
                     continue
                 message = _read(raw, names)
-                self._latest.pop(message.chat, None)
-                self._latest[message.chat] = message.id
-                if len(self._latest) > MAX_RECENT_CHATS:
-                    del self._latest[next(iter(self._latest))]
+                if message.text or message.files:
+                    recent.keep(self._latest, message.chat, message.id, MAX_RECENT_CHATS)
                 if "group_id" not in raw:
                     await self.link.receive(message)
         # A message that the API has taken can still fail, as when the person last wrote more than a day ago.
@@ -118,8 +123,15 @@ class WhatsApp(Channel):
         if answer.status >= 300:
             error = answer.json.get("error", {})
             code = error.get("code")
-            raise answer.refusal(error.get("message"), _PAUSES_S.get(code), False if code in _PAUSES_S else None)
+            why = ": ".join(filter(None, (error.get("message"), error.get("error_data", {}).get("details"))))
+            raise answer.refusal(why, _RATE_LIMITS_S.get(code), False if code in _PASSING else None)
         return answer.json
+
+
+def _recipient(route: Route) -> dict[str, str]:
+    """Under `to`, a user id is taken for a phone number, and the message is dropped without an error."""
+    to = phone_number((route.to or "").removeprefix("whatsapp:"))
+    return {"recipient_type": "individual", "recipient" if _USER_ID.match(to) else "to": to}
 
 
 def _read(message: dict[str, Any], names: dict[str, str]) -> Incoming:
@@ -129,6 +141,9 @@ def _read(message: dict[str, Any], names: dict[str, str]) -> Incoming:
     text = content.get("body") or content.get("caption") or content.get("text") or ""
     if kind == "location":
         text = f"[A location: {content['latitude']}, {content['longitude']}]"
+    context = message.get("context", {})
+    if text and (context.get("forwarded") or context.get("frequently_forwarded")):
+        text = markup.as_forwarded(text)
     files = (
         [File(content["id"], content.get("filename", kind), content.get("mime_type"))] if kind in _FILE_KINDS else []
     )
