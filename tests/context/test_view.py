@@ -159,3 +159,12 @@ def test_a_request_begins_with_the_one_before_while_the_cache_lives(seed):
                 changes += 1
             before = request
     assert changes
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [("汉" * 4_000_000, 4_000_000), ("word" * 500_000 + "я" * 1_000_000, 1_000_000), ("abc 汉" * 500_000, 1_000_000)],
+    ids=range(3),
+)
+def test_a_huge_text_is_estimated_closely_from_samples(text, tokens):
+    assert estimate_text(text) == pytest.approx(tokens, rel=0.01)

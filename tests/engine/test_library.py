@@ -1,6 +1,7 @@
 """The engine as an embedding program meets it."""
 
 import base64
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -198,3 +199,64 @@ async def test_an_approval_that_nobody_gives_is_a_refusal(world):
     assert trio.current_time() == 300
     assert not (world.workspace / "done").exists()
     assert not engine.approvals.pending()
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"sender": clawtrio.Sender(id=42)},
+        {"route": clawtrio.Route(channel="sms", to=5550100)},
+        {"queue": clawtrio.QueueOptions(mode="folowup")},
+        {"options": TurnOptions(tools="read")},
+        {"options": {"timeout_s": 5}},
+        {"sender": "shop:42"},
+        {"images": [b"GIF89a"]},
+    ],
+    ids=str,
+)
+async def test_a_value_that_could_not_be_read_after_a_restart_is_refused(world, wrong):
+    await world.start()
+    with pytest.raises(InvalidRequest, match=next(iter(wrong))):
+        await world.send("hi", **wrong)
+
+
+async def test_mistakes_that_would_otherwise_pass_in_silence(world, caplog):
+    async def listener(event): ...
+
+    engine = await world.start(defaults(persona="clerk"))
+    assert "agents.defaults.persona" in caplog.text
+    with pytest.raises(InvalidRequest, match="async"):
+        engine.listen(listener)
+    with pytest.raises(InvalidRequest, match="thinkingLevel"):
+        await engine.sessions.patch(MAIN, {"thinking": "high"})
+    with pytest.raises(ConfigError, match="complete"):
+        async with clawtrio.open_engine(world.state / "other", model=object()):
+            pass
+
+
+async def test_a_fork_that_fails_leaves_no_session_in_the_way_of_the_next(world):
+    engine = await world.start()
+    await world.turn("my cat is Pamuk")
+    with pytest.raises(InvalidRequest, match="no-such-entry"):
+        await engine.sessions.fork(MAIN, "copy", "no-such-entry")
+    await engine.sessions.fork(MAIN, "copy")
+    assert "Pamuk" in (await world.turn("who?", key="copy")).text
+
+
+async def test_the_programs_of_the_manual_run_with_public_names_alone(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/embedding.md").read_text()
+    names = {}
+    for snippet in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
+        exec(snippet.replace("trio.run(main)", ""), names)
+    assert set(re.findall(r"clawtrio\.(\w+)", manual)) <= {*clawtrio.__all__, "testing"}
+    await names["test_the_order_desk"](tmp_path)
+    async with clawtrio.open_engine(tmp_path, model=ScriptedModel("One.", "Two.")) as engine:
+        answers = [await names["answer"](engine, customer, "Hello") for customer in ("Ab", "aB")]
+        assert (answers, (await engine.sessions.page(search="shop")).total) == (["One.", "Two."], 2)
+    opened = clawtrio.open_engine
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        clawtrio, "open_engine", lambda state, model, tools: opened(state, model=ScriptedModel("Izmir"), tools=tools)
+    )
+    await names["main"]()
+    assert "Izmir" in next(tmp_path.glob("state/agents/main/sessions/*.jsonl")).read_text()

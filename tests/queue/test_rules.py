@@ -58,6 +58,7 @@ def test_a_cap_below_one_is_ignored():
         ("/queue collect debounce:0.5s cap:25 drop:summarize", ("collect", 500, 25, "summarize"), ""),
         ("/QUEUE: Drop=Oldest Follow-Ups", ("followup", None, None, "old"), ""),
         ("/queue debounce:250", (None, 250, None, None), ""),
+        ("/queue debounce:250ms", (None, 250, None, None), ""),
         ("/queue debounce:2m", (None, 120_000, None, None), ""),
         ("/queue debounce:1h", (None, 3_600_000, None, None), ""),
         ("/queue debounce:1d", (None, 86_400_000, None, None), ""),

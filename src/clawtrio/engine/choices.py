@@ -52,8 +52,11 @@ def row_changes(core: Core, key: str, choices: Mapping[str, Any]) -> dict[str, A
             changes[_MARKS[name]] = core.clock() if value else None
         elif (name == "fastMode" and value in (True, False, "auto", None)) or (name in _NAMES and _is_name(value)):
             changes[name] = value
-        else:
+        elif name in (*_MARKS, *_NAMES, "fastMode"):
             raise InvalidRequest(f"A session's {name} cannot be set to that.")
+        else:
+            known = ", ".join(("model", *LEVELS, *_NAMES, *_MARKS))
+            raise InvalidRequest(f"A session has no choice {name!r}. It has {known}.")
     if changes.get("elevatedLevel") not in (None, "off") and not core.agent(key).tools.elevated:
         raise InvalidRequest("tools.elevated is switched off in the config.")
     return changes

@@ -14,7 +14,7 @@ import trio
 from clawtrio.config.sessions import SendPolicy
 from clawtrio.engine.send_policy import may_send
 from clawtrio.envelope import Inbound, Outcome, Outgoing, Route
-from clawtrio.errors import DeliveryError, StorageError
+from clawtrio.errors import DeliveryError, InvalidRequest, StorageError
 from clawtrio.storage.api import Storage
 from clawtrio.storage.rows import SessionRow
 
@@ -53,7 +53,7 @@ class Delivery:
     def add_courier(self, channel: str, courier: Courier) -> None:
         """Replies for a channel wait on disk until it has a courier."""
         if channel in self._couriers:
-            raise ValueError(f"The channel {channel!r} has a courier already.")
+            raise InvalidRequest(f"The channel {channel!r} has a courier already.")
         self._couriers[channel] = courier
         for route in self._chats:
             if route.channel == channel:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
@@ -20,6 +21,7 @@ from clawtrio.engine.sessions import Sessions
 from clawtrio.engine.turn import Turn
 from clawtrio.engine.turns import Turns
 from clawtrio.envelope import OWNER, Attachment, Inbound, QueueOptions, Route, Sender, TurnOptions
+from clawtrio.errors import InvalidRequest
 from clawtrio.jsontext import well_formed
 from clawtrio.queue.lanes import LaneState
 from clawtrio.tools.api import Tool
@@ -114,6 +116,8 @@ class Engine:
 
         With `own` it hears nothing of what other nodes of a shared database run.
         """
+        if inspect.iscoroutinefunction(listener):
+            raise InvalidRequest("A listener cannot be an async function. Have it start a task, or use turn.events().")
         return self._core.ledger.listening(listener, own=own)
 
     def lane(self, name: str) -> AbstractAsyncContextManager[None]:

@@ -20,7 +20,7 @@ from clawtrio.engine.core import Core
 from clawtrio.engine.session import BusySessions, Session
 from clawtrio.engine.sessions import Sessions
 from clawtrio.engine.turn import Turn
-from clawtrio.envelope import Inbound, Outcome, QueueOptions
+from clawtrio.envelope import Inbound, Outcome, QueueOptions, Route, Sender, TurnOptions
 from clawtrio.errors import ClawtrioError, InvalidRequest, Unavailable
 from clawtrio.events import Accepted, Ended
 from clawtrio.queue.directive import find_directive
@@ -176,6 +176,9 @@ class Intake:
 
 def _well_typed(message: Inbound) -> Inbound:
     """The journal would take a wrong value, such as a number for an id, and be unable to read it after a restart."""
+    for name, kind in (("sender", Sender), ("route", Route), ("options", TurnOptions), ("queue", QueueOptions)):
+        if not isinstance(getattr(message, name), kind):
+            raise InvalidRequest(f"`{name}` must be a clawtrio.{kind.__name__}.")
     try:
         return msgspec.convert(msgspec.to_builtins(message, builtin_types=(bytes, bytearray, memoryview)), Inbound)
     except (TypeError, msgspec.ValidationError) as error:

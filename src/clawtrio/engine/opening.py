@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -26,6 +27,8 @@ from clawtrio.runtimes.choice import Runtimes
 from clawtrio.runtimes.meter import Meter
 from clawtrio.tools.api import Tool
 from clawtrio.tools.toolbox import open_toolbox
+
+log = logging.getLogger("clawtrio.engine")
 
 OWN_PROVIDER: Final = "embedded"
 
@@ -56,10 +59,14 @@ async def open_engine(
     providers = dict(providers or {})
     if model is not None and not isinstance(model, str):
         providers[OWN_PROVIDER], model = model, f"{OWN_PROVIDER}/model"
+    for name, provider in providers.items():
+        if not callable(getattr(provider, "complete", None)):
+            raise ConfigError(f"The provider {name!r}, a {type(provider).__name__}, has no `complete` method.")
     if not isinstance(config, Config):
         folder = None if state_dir is None else Path(state_dir)
         overrides = _with_database(_with_model(config or {}, model), database_url)
         config = await trio.to_thread.run_sync(load_config, folder, overrides)
+        _report(config)
     elif database_url is not None:
         raise ConfigError("A config that is loaded already has its own database setting.")
     own = config.own
@@ -101,6 +108,14 @@ async def open_engine(
             yield engine
         finally:
             engine._busy.closed = True  # Before the tasks are cancelled.
+
+
+def _report(config: Config) -> None:
+    """A key that is not served would otherwise do nothing, in silence."""
+    if config.unserved:
+        log.warning("These settings are not served, and have no effect: %s", ", ".join(config.unserved))
+    for warning in config.warnings:
+        log.warning("%s", config.redact(warning))
 
 
 def _cluster_assembly() -> type[Assembly]:

@@ -150,7 +150,12 @@ class Sessions:
             raise InvalidRequest(f"The session {new_key} exists already.")
         lineage = {"parentSessionKey": parent.key, "forkedFromParent": True, **inherited(parent)}
         async with self._core.storage.claim(new_key, lineage) as claim:
-            await claim.adopt(parent, entry_id)
+            try:
+                await claim.adopt(parent, entry_id)
+            except InvalidRequest:
+                if claim.branch.cursor is None:  # Otherwise the key has been put to use meanwhile.
+                    await claim.delete()
+                raise
             await claim.commit({**lineage, **inherited(await self.get(key))})  # A guest may have written meanwhile.
         self._core.ledger.publish(SessionChanged(new_key, "", "create"))
         return await self._existing(new_key)

@@ -25,6 +25,9 @@ class Turn:
         self._finished = trio.Event()
         self._news: trio.Event | None = None
 
+    def __repr__(self) -> str:
+        return f"<Turn {self.run_id} of {self.session_key}, {self._outcome.status if self._outcome else 'open'}>"
+
     @property
     def run_id(self) -> str:
         return self.message.run_id

@@ -81,7 +81,9 @@ class Watchdog:
     def _check(self, session: Session) -> None:
         run = session.run
         if session.has_turns and not session.is_draining:
-            self._warn(session, "", "session.stuck", 0)
+            first = run.lead if run else next(iter(session.inbox))
+            age_s = trio.current_time() - self._core.ledger.open[first.run_id].arrived_s
+            self._warn(session, "", "session.stuck", age_s)
             session.drain()
         elif run and (live := run.conversation) and (finding := finding_about(self._core, live)):
             self._warn(session, run.lead.run_id, finding.kind, trio.current_time() - live.pulse.began_s)
