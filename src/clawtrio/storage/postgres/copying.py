@@ -50,6 +50,7 @@ def copy_in(config: Config, local: Config, progress: Progress) -> Counter[str]:
         counts.update(_transcripts_in(db, folders, progress))
         with offline.read_only_journal(local) as journal:
             counts.update(_journal_in(db, journal))
+        db.execute("ANALYZE sessions, transcripts, chunks, outcomes")  # Or the first plans choose the wrong indexes.
     return counts
 
 

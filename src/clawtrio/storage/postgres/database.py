@@ -41,6 +41,7 @@ _DEFAULTS: Final = {
     "tcp_user_timeout": 30_000,
     "target_session_attrs": "read-write",  # Of several hosts, libpq would take a standby as well.
 }
+_ROWS_AT_ONCE: Final = 2000
 _MAX_CONNECTING: Final = 4 * POOL_SIZE  # Attempts that have been given up run on until their own timeout.
 _SESSION: Final = """
 SELECT set_config('search_path', 'clawtrio', false), set_config('client_min_messages', 'error', false),
@@ -98,7 +99,7 @@ class Connection:
             sent = [value if value is None or isinstance(value, bytes) else _as_text(value) for value in values]
             formats = [int(isinstance(value, bytes)) for value in values]
             self._pq.send_query_prepared(name, sent, formats, pq.Format.BINARY)
-            return _rows(await self._result())
+            return await _rows(await self._result())
         except BaseException as error:
             if isinstance(error, Away) or not isinstance(error, StorageError):
                 self.close()
@@ -229,12 +230,16 @@ def _as_text(value: str | float) -> bytes:
     return well_formed(str(value)).replace("\0", "\ufffd").encode()
 
 
-def _rows(result: pq.abc.PGresult) -> Rows:
+async def _rows(result: pq.abc.PGresult) -> Rows:
     readers = list(enumerate(_BY_TYPE_OID.get(result.ftype(column), bytes) for column in range(result.nfields)))
-    return [
-        tuple(None if (data := result.get_value(row, column)) is None else read(data) for column, read in readers)
-        for row in range(result.ntuples)
-    ]
+    rows = []
+    for row in range(result.ntuples):
+        if row and not row % _ROWS_AT_ONCE:
+            await trio.lowlevel.checkpoint()
+        rows.append(
+            tuple(None if (data := result.get_value(row, column)) is None else read(data) for column, read in readers)
+        )
+    return rows
 
 
 def _away(cause: object) -> Away:

@@ -18,9 +18,8 @@ from clawtrio.storage.postgres.leases import Lease
 from clawtrio.storage.rows import RowPage, RowQuery, SessionRow, read_row
 
 NO_ROW: Final = (None,) * 7
-_MATCHING: Final = """
-FROM sessions WHERE updated_at >= $1 AND agent = ANY (string_to_array($2, ' ')) AND position($3 IN names) > 0
-"""
+_OF_AGENTS: Final = "FROM sessions WHERE updated_at >= $1 AND agent = ANY (string_to_array($2, ' '))"
+_MATCHING: Final = f"{_OF_AGENTS} AND position($3 IN names) > 0 "
 _WITH_PREFIX: Final = "AND substr(names, 1, 200) BETWEEN substr($3, 1, 200) AND $3 || '\\xff'::bytea"
 
 
@@ -72,11 +71,12 @@ async def read_page(database: Database, config: Config, query: RowQuery) -> RowP
     agents = [agent for agent in config.agent_ids if not query.agent_id or agent == keys.agent_id(query.agent_id)]
     # Clients look for their own key after every turn. Such a text is the beginning of `names`, which has an index.
     matching = _MATCHING + (_WITH_PREFIX if search.startswith("agent:") and search.count(":") > 1 else "")
-    values = (bounded(query.updated_since or 0), " ".join(agents), search.encode())
+    values: tuple[Value, ...] = (bounded(query.updated_since or 0), " ".join(agents), search.encode())
     offset, limit = bounded(query.offset), None if query.limit is None else bounded(query.limit)
     page = f"SELECT key, body {matching} ORDER BY updated_at DESC LIMIT $4 OFFSET $5"
     rows = [read_row(key, msgspec.json.decode(body)) for key, body in await database.ask(page, *values, limit, offset)]
     if not offset and len(rows) != limit:
         return RowPage(rows, len(rows))
-    [(total,)] = await database.ask(f"SELECT count(*) {matching}", *values)
+    counted, values = (matching, values) if search else (_OF_AGENTS, values[:2])
+    [(total,)] = await database.ask(f"SELECT count(*) {counted}", *values)
     return RowPage(rows, total)

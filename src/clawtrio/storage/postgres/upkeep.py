@@ -43,7 +43,8 @@ async def sweep(node: Node, claims: Claims, mirrors: Path) -> None:
         return
     for store in set(claims.folders.stores.values()):
         before = now - int(rules.prune_after.total_seconds() * 1000)
-        doomed = beyond_limits(await database.ask(_OLDEST_FIRST, store), before, rules.max_entries)
+        rows = await database.ask(_OLDEST_FIRST, store)
+        doomed = await trio.to_thread.run_sync(beyond_limits, rows, before, rules.max_entries)
         if doomed and rules.mode == "warn":
             log.warning("session.maintenance would remove %d sessions of agent %s.", len(doomed), store)
             continue
