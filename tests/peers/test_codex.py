@@ -25,6 +25,7 @@ pytestmark = [pytest.mark.peers, pytest.mark.timeout(600)]
 CHECKOUT = Path(__file__).parents[2]
 RIG = CHECKOUT.parent / "shared" / "rig" / "run"
 PACKAGES = {"codex": "@openai/codex@0.177.4", "claude": "@anthropic-ai/claude-code@2.1.358"}
+SCENARIOS = ("resuming", "commands", "stopping", "stepping", "spending", "refused")
 
 
 def installed(name):
@@ -37,7 +38,7 @@ def installed(name):
 
 @pytest.mark.parametrize(
     ("name", "scenario"),
-    [*((name, each) for name in PACKAGES for each in ("resuming", "commands", "stopping")), ("codex", "steering")],
+    [*((name, each) for name in PACKAGES for each in SCENARIOS), ("codex", "steering")],
 )
 def test_the_real_program(name, scenario, tmp_path):
     if not RIG.exists():
@@ -77,8 +78,9 @@ async def open_world(name, command):
             "agents": {"defaults": {"cliBackends": {"claude-cli": {"command": command, "env": env}}}},
             "plugins": {"entries": {"codex": {"config": {"appServer": {"command": command}}}}},
         }
+        config["clawtrio"] = {"maxSteps": 3, "spend": {"perRunUsd": 0.1}}
         world = World(home / "state", nursery)
-        await world.start(config, model={"codex": "codex/m", "claude": "claude-cli/claude-sonnet-4-6"}[name])
+        await world.start(config, model={"codex": "codex/gpt-5.4", "claude": "claude-cli/claude-sonnet-4-6"}[name])
         yield world, server
         await world.stop()
 
@@ -145,6 +147,40 @@ async def stopping(world, server):
     await world.engine.abort(MAIN)
     assert not sleepers()
     assert "Talk." in (await exchange(world, server, "Are you there?", "Yes.")).shown
+
+
+async def keep_calling(world, server, **usage):
+    def look() -> str:
+        """Look round."""
+        return "Nothing."
+
+    async def look_again(call):
+        tool = ("Glob", {"pattern": "*"}) if call.api == model_servers.ANTHROPIC else ("look", {})
+        await trio.sleep(0.5)  # No real model answers before the gateway has heard of the call before.
+        await call.add_tool_call(*tool)
+        await call.finish(**usage)
+
+    world.engine.add_tool(look)
+    server.script = look_again
+    return await ended(await world.send("Go round."), 60)
+
+
+async def stepping(world, server):
+    assert "maxSteps" in (await keep_calling(world, server)).reason
+    assert len(world.seen(events.ToolStarted)) == 3
+
+
+async def spending(world, server):
+    assert "perRunUsd" in (await keep_calling(world, server, prompt_tokens=25_000)).reason
+    assert len(world.seen(events.ToolStarted)) == 2
+
+
+async def refused(world, server):
+    await exchange(world, server, "I am Ada.", "Hello, Ada.")
+    server.script = lambda call: call.fail(400, "The history is malformed.")
+    assert "malformed" in (await ended(await world.send("Hello?"), 60)).reason
+    server.script = None
+    assert "<conversation>" in (await exchange(world, server, "Who am I?", "Ada.")).shown
 
 
 async def steering(world, server):
