@@ -8,17 +8,19 @@ import clawtrio
 from clawtrio import events
 from clawtrio.testing import ScriptedModel, call
 from tests.peers.conftest import REAL_MODEL_WINDOW
+from tests.peers.real_model import serve_real_model
 from tests.support.gateway import open_process, shown
 
 pytestmark = pytest.mark.peers
 
 MAIN = "agent:main:main"
+SMALL_WINDOW = 1024
 APIS = ["openai-completions", "openai-responses", "anthropic-messages"]
 PROSE = "the harbour ferry leaves at nine and the baker sells warm bread to every traveller who asks politely"
 
 
-def config_for(url, api="openai-completions", window=REAL_MODEL_WINDOW, tools=("get_weather",)):
-    model = {"id": "smol", "contextWindow": window, "maxTokens": 60, "params": {"temperature": 0}}
+def config_for(url, api="openai-completions", window=REAL_MODEL_WINDOW, tools=("get_weather",), max_tokens=60):
+    model = {"id": "smol", "contextWindow": window, "maxTokens": max_tokens, "params": {"temperature": 0}}
     return {
         "models": {"providers": {"local": {"baseUrl": f"{url}/v1", "api": api, "models": [model]}}},
         "agents": {"defaults": {"model": "local/smol", "skipBootstrap": True}},
@@ -85,22 +87,23 @@ async def test_a_person_uses_a_tool_steers_stops_restarts_and_carries_on(real_mo
     assert history.count("What is the capital of France?") == 1
 
 
+@pytest.fixture(scope="module")
+def small_window_model(tmp_path_factory):
+    yield from serve_real_model(SMALL_WINDOW, tmp_path_factory)
+
+
 @pytest.mark.parametrize("api", APIS)
-async def test_five_windows_of_conversation_go_on_through_overflows_and_summaries(real_model, tmp_path, api):
-    rng, seen, words_sent = random.Random(1), [], 0
-    # The first half believes in a window twice the real one, and so runs into the server's own overflow error.
-    for window in (2 * REAL_MODEL_WINDOW, REAL_MODEL_WINDOW):
-        async with clawtrio.open_engine(
-            tmp_path, config=config_for(real_model, api, window), tools=[get_weather]
-        ) as engine:
+async def test_five_windows_of_conversation_go_on_through_overflows_and_summaries(small_window_model, tmp_path, api):
+    rng, seen, turns, words = random.Random(1), [], 11, 235
+    assert 2 * turns * words > 5 * SMALL_WINDOW  # A word is a token at least.
+    # The first half believes in a larger window than the real one, and so runs into the server's own overflow error.
+    for window in (3 * SMALL_WINDOW, SMALL_WINDOW):
+        config = config_for(small_window_model, api, window, tools=["none"], max_tokens=12)
+        async with clawtrio.open_engine(tmp_path, config=config) as engine:
             with engine.listen(seen.append):
-                for _ in range(15):
-                    outcome = await ask(
-                        engine, f"Remember this: {' '.join(rng.choices(PROSE.split(), k=700))}. Say OK."
-                    )
+                for _ in range(turns):
+                    outcome = await ask(engine, f"Remember: {' '.join(rng.choices(PROSE.split(), k=words))}. Say OK.")
                     assert outcome.status in ("answered", "silent"), outcome.reason
-                    words_sent += 700
             row = await engine.sessions.get(MAIN)
-    assert words_sent > 5 * REAL_MODEL_WINDOW  # A word is a token at least.
     assert {event.trigger for event in seen if isinstance(event, events.CompactionStarted)} == {"overflow", "threshold"}
     assert row.compaction_count >= 5
