@@ -9,13 +9,16 @@ import pytest
 import trio
 
 from clawtrio.messages import Image
+from clawtrio.tools.jsonrpc import METHOD_NOT_FOUND, Peer, RpcError
 from tests.tools.harness import open_bench, until
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(300)]
 
 SERVER = '''
 import pathlib, sys
+from typing import Annotated
 import anyio
+from pydantic import Field
 from mcp.server.mcpserver import Context, Image, MCPServer
 
 server = MCPServer("sums")
@@ -36,6 +39,16 @@ async def wait(note: str, context: Context) -> str:
         await anyio.sleep(600)
     finally:
         pathlib.Path(note).touch()
+
+@server.tool()
+def greet(city: Annotated[str, Field(json_schema_extra={"x-mcp-header": "City"})], context: Context) -> str:
+    return f"{city} {context.protocol_version}"
+
+@server.tool()
+async def grow(context: Context) -> str:
+    server.add_tool(lambda: "here", name="new")
+    await context.notify_tools_changed()
+    return "grown"
 
 server.run(sys.argv[1], **({"host": "127.0.0.1", "port": int(sys.argv[2])} if sys.argv[2:] else {}))
 '''
@@ -61,13 +74,26 @@ def serving(command, transport):
     with subprocess.Popen([*command, transport, str(port)], stderr=subprocess.PIPE, text=True) as process:
         try:
             assert any("running on" in line for line in process.stderr)
-            yield {"url": f"http://127.0.0.1:{port}/{'sse' if transport == 'sse' else 'mcp'}", "transport": transport}
+            yield {"url": f"http://127.0.0.1:{port}/{'sse' if transport == 'sse' else 'mcp/'}"}
         finally:
             process.kill()
 
 
-@pytest.mark.parametrize("transport", ["stdio", "streamable-http", "sse"])
-async def test_list_call_and_cancel(tmp_path, sdk_server, transport):
+@pytest.mark.parametrize(
+    ("transport", "version"),
+    [
+        *((transport, "2025-11-25") for transport in ("stdio", "streamable-http", "sse")),
+        *((transport, "2026-07-28") for transport in ("stdio", "streamable-http")),
+    ],
+)
+async def test_list_call_and_cancel(tmp_path, monkeypatch, sdk_server, transport, version):
+    async def without_handshake(peer, method, *params, request=Peer.request, **options):
+        if method == "initialize":  # The SDK's server would accept it.
+            raise RpcError("Method not found", METHOD_NOT_FOUND)
+        return await request(peer, method, *params, **options)
+
+    if version == "2026-07-28":
+        monkeypatch.setattr(Peer, "request", without_handshake)
     with serving(sdk_server, transport) as settings:
         async with open_bench(tmp_path, {"mcp": {"servers": {"sums": settings}}}) as bench:
             run = bench.run()
@@ -85,3 +111,7 @@ async def test_list_call_and_cancel(tmp_path, sdk_server, transport):
                 nursery.cancel_scope.cancel()
             await until(cancelled.exists)
             assert await run.ok("sums__add", a=1, b=1) == "2"
+            assert await run.ok("sums__greet", city="İzmir") == f"İzmir {version}"
+            if version == "2026-07-28":
+                await run.ok("sums__grow")
+                await until(lambda: "sums__new" in run.names)

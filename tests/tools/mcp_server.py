@@ -14,14 +14,17 @@ from pathlib import Path
 class Logic:
     def __init__(self):
         self.names = ["echo", "env", "die", "hang", "grow", "seen", "admin.wipe"]
-        self.seen = []
+        self.seen, self.version = [], "2025-06-18"
 
     def handle(self, message):
         """The messages to send for one that came."""
         method, params = message.get("method"), message.get("params", {})
         self.seen.append(message)
+        if error := params.get("arguments", {}).get("error"):
+            yield {"jsonrpc": "2.0", "id": message["id"], "error": error}
+            return
         if method == "initialize":
-            result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {"listChanged": True}}}
+            result = {"protocolVersion": self.version, "capabilities": {"tools": {"listChanged": True}}}
         elif method == "tools/list":
             start = int(params.get("cursor", 0))
             result = {"tools": [{"name": name, "inputSchema": {}} for name in self.names[start : start + 3]]}
@@ -49,9 +52,12 @@ class Logic:
 
 @contextmanager
 def serve_http(style):  # noqa: C901
-    """`style` is `json`, `stream`, or `sse` for the older transport."""
+    """`style` is `json`, `stream`, `resumed` for answers on a second stream, or `sse` for the older transport.
+
+    The server's `trick` may answer a POST in its place, with a status, headers and a body.
+    """
     logic, outgoing = Logic(), queue.Queue()
-    logic.session, logic.requests = "first", []
+    logic.session, logic.requests, logic.trick = "first", [], lambda path, message: None
 
     class Handler(BaseHTTPRequestHandler):
         def begin(self, status, kind="text/event-stream"):
@@ -66,7 +72,9 @@ def serve_http(style):  # noqa: C901
             self.wfile.write(f"data: {json.dumps(message)}\r\n\r\n".encode())
 
         def do_GET(self):
-            self.begin(200 if style == "sse" else 405)
+            self.begin(405 if style == "json" else 200)
+            if self.headers.get("last-event-id") == "e1":
+                self.event(outgoing.get())
             if style == "sse":
                 self.wfile.write(b"event: endpoint\ndata: /post?s=1\n\n")
                 for message in iter(outgoing.get, None):
@@ -77,6 +85,17 @@ def serve_http(style):  # noqa: C901
 
         def do_POST(self):
             message = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            if (
+                trick := (405, {}, "")
+                if style == "sse" and "post" not in self.path
+                else logic.trick(self.path, message)
+            ):
+                self.send_response(trick[0])
+                for header in trick[1].items():
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(json.dumps(trick[2]).encode())
+                return
             if self.headers.get("mcp-session-id", logic.session) != logic.session:
                 self.begin(404)
                 return
@@ -85,7 +104,10 @@ def serve_http(style):  # noqa: C901
                 self.begin(200, "application/json")
                 self.wfile.write(json.dumps(answers[-1]).encode())
                 return
-            self.begin(200 if answers and style == "stream" else 202)
+            self.begin(200 if answers and style != "sse" else 202)
+            if style == "resumed" and answers:
+                outgoing.put(answers.pop())
+                self.wfile.write(b"id: e1\ndata:\n\n")
             for answer in answers:
                 (outgoing.put if style == "sse" else self.event)(answer)
 
@@ -94,7 +116,7 @@ def serve_http(style):  # noqa: C901
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        logic.url = f"http://127.0.0.1:{server.server_port}/{style}"
+        logic.url = f"http://127.0.0.1:{server.server_port}/mcp"
         try:
             yield logic
         finally:

@@ -5,6 +5,8 @@ import pytest
 import trio
 
 from clawtrio.messages import Image, Text
+from clawtrio.tools.mcp import dialogue as dialogue_module
+from clawtrio.tools.mcp import remote as remote_module
 from clawtrio.tools.mcp import server as server_module
 from clawtrio.tools.mcp import tools as tools_module
 from clawtrio.tools.mcp.shapes import tool_name
@@ -19,6 +21,7 @@ NAMES = ["s__admin-wipe", "s__die", "s__echo", "s__env", "s__grow", "s__hang", "
 @pytest.fixture(autouse=True)
 def patient_start(monkeypatch):
     monkeypatch.setattr(tools_module, "_FIRST_START_S", 30)
+    monkeypatch.setattr(remote_module, "_RESUME_AFTER_S", 0)
 
 
 def stdio(tmp_path, **more):
@@ -140,7 +143,7 @@ async def test_a_silent_server_holds_up_nothing_and_keeps_its_known_tools(tmp_pa
         assert served(bench.run()) == []
 
 
-@pytest.mark.parametrize("style", ["json", "stream", "sse"])
+@pytest.mark.parametrize("style", ["json", "stream", "resumed", "sse"])
 async def test_over_http(tmp_path, style):
     with mcp_server.serve_http(style) as remote:
         async with open_bench(tmp_path, configured(url=remote.url, headers={"Authorization": KEY})) as bench:
@@ -154,6 +157,74 @@ async def test_over_http(tmp_path, style):
     method, headers = remote.requests[-1]
     assert headers["mcp-protocol-version"] == "2025-06-18"
     assert (method, headers.get("mcp-session-id")) == (("POST", None) if style == "sse" else ("DELETE", "second"))
+
+
+@pytest.mark.parametrize(
+    ("data", "shown"), [("No such table", ": No such table"), ({"field": "id"}, ': {"field":"id"}'), (None, "")]
+)
+async def test_an_error_is_shown_with_its_data(tmp_path, data, shown):
+    error = {"code": -32603, "message": "Internal error", "data": data}
+    with mcp_server.serve_http("json") as remote:
+        async with open_bench(tmp_path, configured(url=remote.url)) as bench:
+            assert await bench.run().fails("s__echo", error=error) == f"Internal error{shown}"
+            remote.trick = lambda *_: (400, {}, {"jsonrpc": "2.0", "id": None, "error": error})
+            assert await bench.run().fails("s__echo") == f"Internal error{shown}"
+
+
+async def test_a_restarted_server_that_answers_400_gets_a_new_session(tmp_path):
+    error = {"jsonrpc": "2.0", "error": {"code": -32000, "message": "Bad Request: No valid session ID provided"}}
+    with mcp_server.serve_http("json") as remote:
+        async with open_bench(tmp_path, configured(url=remote.url)) as bench:
+            remote.seen.clear()
+            remote.trick = lambda _, message: (
+                not (remote.seen or message["method"] == "initialize") and (400, {}, error)
+            )
+            assert await bench.run().ok("s__echo", content=[text("back")]) == "back"
+
+
+async def test_a_redirect_is_followed_only_on_the_same_host(tmp_path):
+    with mcp_server.serve_http("json") as remote, mcp_server.serve_http("json") as other:
+        remote.trick = lambda path, _: path == "/mcp" and (307, {"location": "/mcp/"}, "")
+        async with open_bench(tmp_path, configured(url=remote.url)) as bench:
+            assert await bench.run().ok("s__echo", content=[text("hi")]) == "hi"
+            remote.trick = lambda *_: (307, {"location": other.url}, "")
+            assert "another host" in await bench.run().fails("s__echo")
+    assert not other.requests
+
+
+async def test_a_change_is_noticed_after_the_stream_of_announcements_broke(tmp_path, monkeypatch):
+    monkeypatch.setattr(dialogue_module, "_LISTEN_PAUSES_S", (0.05,) * 200)
+    with mcp_server.serve_http("stream") as remote:
+        async with open_bench(tmp_path, configured(url=remote.url)) as bench:
+            remote.names.append("new")
+            await until(lambda: "s__new" in bench.run().names)
+
+
+async def test_an_unknown_version_is_refused(tmp_path, caplog):
+    with mcp_server.serve_http("json") as remote:
+        remote.version = "2099-01-01"
+        async with open_bench(tmp_path, configured(url=remote.url)) as bench:
+            assert served(bench.run()) == []
+    assert "version '2099-01-01'" in caplog.text
+
+
+async def test_a_server_without_the_handshake(tmp_path):
+    def answer(_, message):
+        params = message["params"]
+        if params.get("_meta", {}).get("io.modelcontextprotocol/protocolVersion") != "2026-07-28":
+            return 400, {}, {"jsonrpc": "2.0", "id": None, "error": {"code": -32022, "message": "Unsupported"}}
+        first_page, again = {"tools": [], "nextCursor": ""}, {"resultType": "input_required", "requestState": "s"}
+        result = {
+            "server/discover": {"supportedVersions": ["2026-07-28"]},
+            "tools/list": {"tools": [{"name": "slow"}]} if "cursor" in params else first_page,
+            "tools/call": {"content": [text("done")]} if params.get("requestState") == "s" else again,
+        }[message["method"]]
+        return 200, {}, {"jsonrpc": "2.0", "id": message["id"], "result": result}
+
+    with mcp_server.serve_http("json") as remote:
+        remote.trick = answer
+        async with open_bench(tmp_path, configured(url=remote.url)) as bench:
+            assert await bench.run().ok("s__slow") == "done"
 
 
 def test_names_fit_every_model_api():

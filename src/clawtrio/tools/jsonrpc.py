@@ -25,6 +25,7 @@ METHOD_NOT_FOUND: Final = -32601
 _INTERNAL_ERROR: Final = -32603
 _MAX_ANSWERING: Final = 64
 _POST_TIMEOUT_S: Final = 10
+_MAX_CAUSE_CHARS: Final = 2000
 
 
 class RpcError(ClawtrioError):
@@ -69,10 +70,8 @@ class Peer:
             raise
         finally:
             self._waiting.pop(request_id, None)
-        if (error := answer.get("error")) is not None:
-            fields = error if isinstance(error, dict) else {}
-            cause = f": {fields['data']}" if isinstance(fields.get("data"), str) else ""
-            raise RpcError(f"{fields.get('message', error)}{cause}", fields.get("code"))
+        if error := error_of(answer):
+            raise error
         return answer.get("result")
 
     async def notify(self, method: str, params: Any = None) -> None:
@@ -124,6 +123,17 @@ class Peer:
     async def _post(self, message: Message) -> None:
         with trio.move_on_after(_POST_TIMEOUT_S), suppress(ClawtrioError):
             await self._send(message)
+
+
+def error_of(answer: Message) -> RpcError | None:
+    """With its `data`, which often holds the cause of a bare "Internal error"."""
+    if (error := answer.get("error")) is None:
+        return None
+    fields = error if isinstance(error, dict) else {}
+    data = fields.get("data") or ""
+    cause = data if isinstance(data, str) else msgspec.json.encode(data).decode()
+    words = f"{fields.get('message', error)}: {cause[:_MAX_CAUSE_CHARS]}" if cause else fields.get("message", error)
+    return RpcError(str(words), fields.get("code"))
 
 
 def _call(method: str, params: Any) -> Message:

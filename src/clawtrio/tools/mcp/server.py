@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -16,22 +17,18 @@ from clawtrio.config.tools import McpServer
 from clawtrio.errors import ToolError
 from clawtrio.http import HttpError
 from clawtrio.nursery import open_plain_nursery
-from clawtrio.tools.jsonrpc import METHOD_NOT_FOUND, Peer, RpcClosed, RpcError, open_child
-from clawtrio.tools.mcp.remote import Remote, SessionExpired, open_remote
-from clawtrio.tools.mcp.shapes import Listed, Listing, Result
+from clawtrio.tools.jsonrpc import METHOD_NOT_FOUND, RpcClosed, RpcError, open_child
+from clawtrio.tools.mcp.dialogue import Dialogue
+from clawtrio.tools.mcp.remote import SessionExpired, open_remote
+from clawtrio.tools.mcp.shapes import Listed, Result
 from clawtrio.tools.processes import Processes
 from clawtrio.tools.secrets import child_environment
 
-_HELLO: Final = {
-    "protocolVersion": "2025-11-25",
-    "capabilities": {},
-    "clientInfo": {"name": "clawtrio", "version": "1"},
-}
+_LIST_CHANGED: Final = "notifications/tools/list_changed"
 _RESTART_DELAYS_S: Final = (0.1, 1, 2, 4, 8)
 _REST_S: Final = 300
 _STEADY_S: Final = 60
 _WAIT_FOR_SERVER_S: Final = 10
-_MAX_PAGES: Final = 100
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +39,7 @@ class Server:
         self._config, self._processes = config, processes
         self._call_timeout_s = _seconds(settings.request_timeout_ms, settings.timeout, 60)
         self._connect_timeout_s = _seconds(settings.connection_timeout_ms, settings.connect_timeout, 30)
-        self._peer: Peer | None = None
+        self._dialogue: Dialogue | None = None
         self._trouble = "It is still starting."
         self._resting = False
         self._changed, self._stale, self._wanted = trio.Event(), trio.Event(), trio.Event()
@@ -65,7 +62,7 @@ class Server:
                 self._trouble = self._config.redact(str(error))
             log.warning("The MCP server %s is down. %s", self.name, self._trouble)
             self.tried.set()
-            steady = self._peer is not None and trio.current_time() - began > _STEADY_S
+            steady = self._dialogue is not None and trio.current_time() - began > _STEADY_S
             failures = 0 if steady else failures
             self._resting = failures >= len(_RESTART_DELAYS_S)
             self._announce(None)
@@ -79,12 +76,11 @@ class Server:
         """A call is sent again only when the server says that it did not act on it."""
         token = self._last_token = self._last_token + 1
         self._progress[token] = progress
-        params = {"name": name, "arguments": arguments, "_meta": {"progressToken": token}}
         try:
             try:
-                return await self._call(params)
+                return await self._call(name, arguments, token)
             except SessionExpired:
-                return await self._call(params)
+                return await self._call(name, arguments, token)
         except (RpcClosed, HttpError) as error:
             raise ToolError(f"The MCP server {self.name} gave no answer, and may have acted. {error}") from error
         except msgspec.ValidationError as error:
@@ -92,54 +88,50 @@ class Server:
         finally:
             del self._progress[token]
 
-    async def _call(self, params: dict[str, Any]) -> Result:
-        peer = await self._connected()
-
-        def give_notice(request_id: int) -> None:
-            peer.notify_soon("notifications/cancelled", {"requestId": request_id})
-
+    async def _call(self, name: str, arguments: dict[str, Any], token: int) -> Result:
+        dialogue = await self._connected()
         with trio.move_on_after(self._call_timeout_s):
-            return msgspec.convert(await peer.request("tools/call", params, on_cancel=give_notice), Result)
+            return await dialogue.call(name, arguments, token)
         raise RpcClosed(f"It took more than {self._call_timeout_s:g} s.")
 
-    async def _connected(self) -> Peer:
+    async def _connected(self) -> Dialogue:
         with trio.move_on_after(_WAIT_FOR_SERVER_S):
             while not self._resting:
-                if self._peer and not self._peer.closed.is_set():
-                    return self._peer
+                if self._dialogue and not self._dialogue.peer.closed.is_set():
+                    return self._dialogue
                 await self._changed.wait()
         raise ToolError(f"The MCP server {self.name} is not available. {self._trouble}")
 
-    def _announce(self, peer: Peer | None) -> None:
-        self._peer = peer
+    def _announce(self, dialogue: Dialogue | None) -> None:
+        self._dialogue = dialogue
         self._changed.set()
         self._changed = trio.Event()
 
     async def _serve(self, on_listing: Callable[[Server, list[Listed]], Awaitable[None]]) -> None:
         """Connect, and keep the list of tools up to date. It ends by raising why the connection did."""
 
-        async def refresh(peer: Peer) -> None:
+        async def refresh(dialogue: Dialogue) -> None:
             while True:
                 await self._stale.wait()
-                await on_listing(self, await self._list(peer))
+                await on_listing(self, await self._list(dialogue))
                 await trio.sleep(1)  # However often a server says that its list has changed.
 
-        async with self._open() as (peer, remote), open_plain_nursery() as nursery:
-            await self._greet(peer, remote)
-            await on_listing(self, await self._list(peer))
-            self._announce(peer)
+        async with self._open() as dialogue, open_plain_nursery() as nursery:
+            await self._greet(dialogue)
+            nursery.start_soon(dialogue.hear_of_changes, partial(self._notified, _LIST_CHANGED, None))
+            await on_listing(self, await self._list(dialogue))
+            self._announce(dialogue)
             self.tried.set()
-            nursery.start_soon(refresh, peer)
-            await peer.closed.wait()
-            raise RpcClosed(peer.close_reason)
+            nursery.start_soon(refresh, dialogue)
+            await dialogue.peer.closed.wait()
+            raise RpcClosed(dialogue.peer.close_reason)
 
     @asynccontextmanager
-    async def _open(self) -> AsyncIterator[tuple[Peer, Remote | None]]:
+    async def _open(self) -> AsyncIterator[Dialogue]:
         settings, config = self.settings, self._config
         if not settings.command:
-            url = settings.url or ""
-            async with open_remote(url, settings.headers, config.environ, _answer, self._notified) as remote:
-                yield remote.peer, remote
+            async with open_remote(settings, config.environ, _answer, self._notified) as remote:
+                yield Dialogue(remote.peer, remote)
             return
         folder = settings.cwd or settings.working_directory
         own_env = {
@@ -158,42 +150,21 @@ class Server:
         ):
             record.push_async_callback(self._processes.forget, child.marker)
             await self._processes.journal(child.marker, child.pid)
-            yield child.peer, None
+            yield Dialogue(child.peer)
 
-    async def _greet(self, peer: Peer, remote: Remote | None) -> None:
+    async def _greet(self, dialogue: Dialogue) -> None:
         with trio.move_on_after(self._connect_timeout_s):
-            if remote and _uses_sse(self.settings):
-                await remote.open_event_stream()
-            hello = msgspec.convert(await peer.request("initialize", _HELLO), _Hello)
-            if remote:
-                tools = hello.capabilities.get("tools")
-                announces = isinstance(tools, dict) and bool(tools.get("listChanged"))
-                remote.initialized(hello.protocol_version, listen=announces)
-            await peer.notify("notifications/initialized")
-            return
+            return await dialogue.greet()
         raise RpcClosed(f"It did not answer within {self._connect_timeout_s:g} s.")
 
-    async def _list(self, peer: Peer) -> list[Listed]:
+    async def _list(self, dialogue: Dialogue) -> list[Listed]:
         self._stale = trio.Event()
-        tools: list[Listed] = []
-        cursor = None
         with trio.move_on_after(max(self._call_timeout_s, self._connect_timeout_s)):
-            for _ in range(_MAX_PAGES):
-                try:
-                    page = msgspec.convert(
-                        await peer.request("tools/list", {"cursor": cursor} if cursor else {}), Listing
-                    )
-                except RpcError as error:
-                    if error.code != METHOD_NOT_FOUND:
-                        raise
-                    page = Listing()  # It has only resources or prompts.
-                tools += page.tools
-                if not (cursor := page.next_cursor):
-                    return tools
-        raise RpcClosed("Its list of tools did not end.")
+            return await dialogue.list_tools()
+        raise RpcClosed("Its list of tools did not come in time.")
 
     def _notified(self, method: str, params: Any) -> None:
-        if method == "notifications/tools/list_changed":
+        if method == _LIST_CHANGED:
             self._stale.set()
         elif method == "notifications/progress" and isinstance(params, dict):
             token = params.get("progressToken")
@@ -201,20 +172,10 @@ class Server:
                 progress(self._config.redact(f"{params.get('message') or params.get('progress')}\n"))
 
 
-class _Hello(msgspec.Struct, rename="camel"):
-    protocol_version: str
-    capabilities: dict[str, Any] = {}
-
-
 async def _answer(method: str, params: Any) -> Any:
     if method == "ping":
         return {}
     raise RpcError(f"{method} is not supported.", METHOD_NOT_FOUND)
-
-
-def _uses_sse(settings: McpServer) -> bool:
-    named = settings.transport or settings.type
-    return named.strip().lower() == "sse" if named else (settings.url or "").partition("?")[0].endswith("/sse")
 
 
 def _seconds(ms: float | None, seconds: float | None, default: float) -> float:

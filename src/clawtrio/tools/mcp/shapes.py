@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Final
 
 import msgspec
@@ -17,10 +18,19 @@ _IMAGE_TYPES: Final = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _MAX_IMAGE_CHARS: Final = 5_000_000
 
 
+class Hello(Struct, frozen=True, rename="camel"):
+    """The answer to `initialize` or to `server/discover`."""
+
+    protocol_version: str = ""
+    supported_versions: list[str] = []
+    capabilities: dict[str, Any] = {}
+
+
 class Listed(Struct, frozen=True, rename="camel"):
     name: str
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    execution: dict[str, Any] | None = None
 
 
 class Listing(Struct, frozen=True, rename="camel"):
@@ -32,6 +42,9 @@ class Result(Struct, frozen=True, rename="camel"):
     content: list[dict[str, Any]] | None = None
     structured_content: Any = None
     is_error: bool | None = None
+    result_type: str | None = None
+    input_requests: Any = None
+    request_state: str | None = None
 
 
 def tool_name(server: str, name: str, taken: Collection[str]) -> str:
@@ -46,6 +59,28 @@ def tool_name(server: str, name: str, taken: Collection[str]) -> str:
 def parameters_of(listed: Listed) -> dict[str, Any]:
     schema = {key: value for key, value in (listed.input_schema or {}).items() if key != "$schema"}
     return {"properties": {}} | schema | {"type": "object"}
+
+
+def routing_headers(request: Mapping[str, Any], schemas: Mapping[str, Any]) -> dict[str, str]:
+    """What a stateless request repeats of its body, for proxies to route by."""
+    headers, params = {"mcp-method": request.get("method", "")}, request.get("params", {})
+    if request.get("method") == "tools/call":
+        headers |= {"mcp-name": params["name"], **dict(_mirrored(schemas.get(params["name"]), params["arguments"]))}
+    is_plain = r"(?!=\?base64\?)(?:[!-~](?:[ -~]*[!-~])?)?"
+    return {
+        name: value if re.fullmatch(is_plain, value) else f"=?base64?{base64.b64encode(value.encode()).decode()}?="
+        for name, value in headers.items()
+    }
+
+
+def _mirrored(schema: Any, value: Any) -> Iterator[tuple[str, str]]:
+    if not isinstance(schema, dict):
+        return
+    if isinstance(value, dict) and isinstance(properties := schema.get("properties"), dict):
+        for name, item in value.items():
+            yield from _mirrored(properties.get(name), item)
+    elif isinstance(value, str | int) and (name := schema.get("x-mcp-header")):
+        yield f"mcp-param-{name}", value if isinstance(value, str) else str(value).lower()
 
 
 def content_of(result: Result) -> Content:
