@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from clawtrio.envelope import TurnOptions
 from clawtrio.messages import Image
-from clawtrio.tools.editing import note_addition
+from clawtrio.tools import reading
+from clawtrio.tools.editing import Edit, apply_edits, note_addition
 from tests.tools.harness import GUEST, open_bench
 
 PNG = b"\x89PNG\r\n\x1a\n\x00\x00\x00\x0dIHDR" + bytes(20)
@@ -216,3 +217,25 @@ async def test_in_a_chat_with_guests_the_owner_confirms_reading_what_is_private(
         assert (await run.ok("read", path="public/menu.md"), run.asked) == ("soup", [])
         assert (await run.call("read", path="MEMORY.md")).is_error is not answer
         assert ["MEMORY.md" in action for action in run.asked] == [True]
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+async def test_a_page_far_into_a_file_has_the_right_lines(tmp_path, monkeypatch, ending):
+    monkeypatch.setattr(reading, "_BLOCK_BYTES", 16)
+    lines = [f"{number} {'é' * (number % 30)}" for number in range(1, 2101)]
+    async with open_bench(tmp_path) as bench:
+        bench.file("long", "\r\n".join(lines) + ending)
+        for first in range(1999, 2101, 3):
+            assert await bench.run().ok("read", path="long", offset=first) == "\n".join(lines[first - 1 :]) + ending
+        assert "there are 2100 lines" in await bench.run().fails("read", path="long", offset=2101)
+
+
+def test_edits_change_only_their_own_places_whatever_the_line_endings():
+    dice = random.Random(1)
+    for _ in range(300):
+        words = [
+            f"<{number}>" + "".join(dice.choices(("\r\n", "\n", "\ra"), k=dice.randrange(5))) for number in range(8)
+        ]
+        chosen = dice.sample(words, 3)
+        edits = [Edit(word.replace("\r\n", "\n"), "new") for word in chosen]
+        assert apply_edits("".join(words), edits) == "".join("new" if word in chosen else word for word in words)

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import re
 
@@ -165,3 +166,27 @@ async def test_the_end_of_a_huge_message_is_within_reach_of_sessions_that_search
         async with trio.open_nursery() as nursery:
             for _ in range(3):
                 nursery.start_soon(find)
+
+
+async def test_an_old_note_is_opened_again_only_when_it_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(index, "_SETTLED_S", -1)
+    async with open_bench(tmp_path) as bench:
+        run, note = bench.run(), bench.file("memory/deep/a.md", "apples")
+        assert "memory/deep/a.md" in await run.ok("memory_search", query="apples", corpus="memory")
+        with monkeypatch.context() as unreadable:
+            unreadable.setattr(index, "open_source", None)
+            assert "apples" in await run.ok("memory_search", query="apples", corpus="memory")
+        before = note.stat()
+        await trio.sleep(0.02)
+        note.write_text("grapes")
+        os.utime(note, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert "grapes" in await run.ok("memory_search", query="grapes", corpus="memory")
+
+
+async def test_a_secret_file_among_the_notes_is_no_note(tmp_path):
+    (secret := tmp_path / "workspace/memory/key.md").parent.mkdir(parents=True)
+    secret.write_text("apples")
+    settings = {"secrets": {"providers": {"default": {"path": str(secret), "mode": "singleValue"}}}}
+    async with open_bench(tmp_path, settings | {"hooks": {"token": {"source": "file", "id": "value"}}}) as bench:
+        assert "Nothing found" in await bench.run().ok("memory_search", query="apples")
+        assert "There is no" in await bench.run().fails("memory_get", path="memory/key.md")

@@ -140,7 +140,7 @@ class Methods:
             return is_listed and (not agent_id or agent_of(self._engine.config, job) == agent_id)
 
         # By age, which no run changes, so that pages fit together.
-        found = sorted(filter(is_wanted, self._automation.jobs.by_id.values()), key=lambda job: job.created_at_ms)
+        found = sorted(await self._automation.jobs.select(is_wanted), key=lambda job: job.created_at_ms)
         page, paging = _page(found, params)
         revision = f"{self._automation.jobs.revision}:{len(found)}"
         return {"jobs": list(map(self._automation.cron.shown, page)), **paging, "snapshotRevision": revision}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from typing import Final
@@ -30,12 +29,11 @@ def apply_edits(text: str, edits: Sequence[Edit]) -> str:
     places = sorted((*_find(plain, _plain(edit.old_text), at), edit.new_text) for at, edit in enumerate(edits, 1))
     if any(before[1] > after[0] for before, after in pairwise(places)):
         raise ToolError("Two edits overlap. Join them into one. Nothing was changed.")
-    shortened_by = len(text) - len(plain)
-    pieces, done = [], 0
+    pieces, done, plain_done = [], 0, 0
     for plain_start, plain_end, new_text in places:
-        start, end = (_real_position(text, position, shortened_by) for position in (plain_start, plain_end))
+        start = _advance(text, done, plain_start - plain_done)
         pieces += [text[done:start], _LINE_END.sub(_line_ending(text, start), new_text)]
-        done = end
+        done, plain_done = _advance(text, start, plain_end - plain_start), plain_end
     return "".join([*pieces, text[done:]])
 
 
@@ -54,10 +52,11 @@ def _find(text: str, old_text: str, number: int) -> tuple[int, int]:
     return start, start + len(old_text)
 
 
-def _real_position(text: str, plain_position: int, shortened_by: int) -> int:
-    """Where a position in the plain form is in the text itself. It never falls between a CR and its LF."""
-    candidates = range(plain_position, plain_position + shortened_by + 1)
-    return candidates[bisect_right(candidates, plain_position, key=lambda at: at - text.count("\r\n", 0, at)) - 1]
+def _advance(text: str, position: int, plain_chars: int) -> int:
+    """Where so many characters of the plain form end in the text itself. It never falls between a CR and its LF."""
+    while plain_chars:
+        position, plain_chars = position + plain_chars, text.count("\r\n", position, position + plain_chars + 1)
+    return position
 
 
 def _line_ending(text: str, position: int) -> str:

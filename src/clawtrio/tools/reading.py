@@ -19,6 +19,7 @@ MAX_CHARS: Final = 50_000
 _MAX_IMAGE_BYTES: Final = 3_750_000  # 5 MB in Base64, the lowest limit among the model APIs.
 _MAX_LINE_BYTES: Final = 5 * MAX_CHARS
 _MAX_SKIPPED_BYTES: Final = 1 << 30
+_BLOCK_BYTES: Final = 1 << 18
 _IMAGE_STARTS: Final = {
     "image/png": rb"\x89PNG\r\n\x1a\n....IHDR",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -39,8 +40,8 @@ def show(target: Path, first: int = 1, count: int = MAX_LINES, *, resume_by: str
                 return (_image(start + file.read(_MAX_IMAGE_BYTES), mime_type),)
         if b"\0" in start:
             raise ToolError(f"{target.name} is a binary file, or text that is not UTF-8.")
-        file.seek(0)
-        return (Text(page(_lines(file), first, count, resume_by)),)
+        passed = _seek_towards(file, first)
+        return (Text(page(_lines(file), first, count, resume_by, passed)),)
 
 
 def _image(data: bytes, mime_type: str) -> Image:
@@ -49,9 +50,21 @@ def _image(data: bytes, mime_type: str) -> Image:
     return Image(base64.b64encode(data).decode(), mime_type)
 
 
+def _seek_towards(file: BinaryIO, line: int) -> int:
+    """Go to the start of a line shortly before this one, by whole blocks. Returns how many lines were passed."""
+    passed = position = file.seek(0)
+    while line > MAX_LINES and file.tell() < _MAX_SKIPPED_BYTES and (block := file.read(_BLOCK_BYTES)):
+        if passed + (count := block.count(b"\n")) >= line:
+            break
+        if count:
+            passed, position = passed + count, file.tell() - len(block) + block.rindex(b"\n") + 1
+    file.seek(position)
+    return passed
+
+
 def _lines(file: BinaryIO) -> Iterator[str]:
     """The lines of a file, in constant memory however long they are."""
-    encoding, seen = "utf-8-sig", 0
+    encoding, seen = "utf-8" if file.tell() else "utf-8-sig", file.tell()
     while data := file.readline(_MAX_LINE_BYTES):
         part, seen = data, seen + len(data)
         while seen < _MAX_SKIPPED_BYTES and not part.endswith(b"\n") and (part := file.readline(_MAX_LINE_BYTES)):
@@ -64,9 +77,10 @@ def _lines(file: BinaryIO) -> Iterator[str]:
             raise ToolError("Only the first gigabyte of a file can be read.")
 
 
-def page(lines: Iterator[str], first: int, count: int, resume_by: str) -> str:
+def page(lines: Iterator[str], first: int, count: int, resume_by: str, passed: int = 0) -> str:
+    """`passed` lines came before those in `lines`."""
     first = max(first, 1)
-    skipped = sum(1 for _ in islice(lines, first - 1))
+    skipped = passed + sum(1 for _ in islice(lines, first - 1 - passed))
     shown: list[str] = []
     size = 0
     for line in lines:

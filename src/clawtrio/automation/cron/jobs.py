@@ -65,6 +65,13 @@ class Jobs:
             return job
         raise InvalidRequest(f"cron job not found: {job_id[:100]}")
 
+    async def select(self, is_wanted: Callable[[Job], bool]) -> list[Job]:
+        jobs, wanted = list(self.by_id.values()), list[Job]()
+        for start in range(0, len(jobs), 1000):
+            wanted += filter(is_wanted, jobs[start : start + 1000])
+            await trio.lowlevel.checkpoint()
+        return wanted
+
     async def add(self, spec: Mapping[str, Any], maker: Sender = OPERATOR, *, supervised: bool = False) -> Job:
         """`spec` is a job in OpenClaw's shape. Its turns have the rights of `maker`."""
         job = structs.replace(

@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any, Final, Literal
 
-import trio
 from msgspec import Meta, structs, to_builtins
 
 from clawtrio.automation import rights
@@ -84,12 +83,7 @@ class CronTool:
         return _brief(await self._jobs.update(job.id, patch, maker))
 
     async def _own(self, context: ToolContext) -> list[Job]:
-        own = []
-        for count, job in enumerate(list(self._jobs.by_id.values()), 1):
-            own += [job] * self._may_manage(context, job)
-            if count % 500 == 0:
-                await trio.lowlevel.checkpoint()
-        return own
+        return await self._jobs.select(lambda job: self._may_manage(context, job))
 
     def _may_manage(self, context: ToolContext, job: Job) -> bool:
         sender = context.message.sender

@@ -6,6 +6,7 @@ The files are the truth: the index can be deleted or damaged at any time, and is
 from __future__ import annotations
 
 import sqlite3
+import time
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, suppress
@@ -27,6 +28,8 @@ NOTE: Final = "note"
 _STEP_BYTES: Final = 2_000_000
 _MAX_NOTE_BYTES: Final = 16_000_000
 _MAX_LINE_CHARS: Final = 10_000
+_SETTLED_S: Final = 2
+"""Some file systems give two changes within this time the same date."""
 _FILE_NAME: Final = "search-1.sqlite"  # Another schema, or other folding, takes another number.
 _SCHEMA: Final = """
 PRAGMA synchronous = OFF;
@@ -34,6 +37,7 @@ CREATE TABLE IF NOT EXISTS files (id INTEGER PRIMARY KEY, path TEXT UNIQUE, inde
 CREATE TABLE IF NOT EXISTS passages (
     id INTEGER PRIMARY KEY, file INTEGER, start INTEGER, entry_id TEXT, role TEXT, time INTEGER, line INTEGER, text TEXT
 );
+CREATE TABLE IF NOT EXISTS dates (id INTEGER PRIMARY KEY, date TEXT);
 CREATE INDEX IF NOT EXISTS passages_in_order ON passages (file, start);
 CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5 (
     text, content = '', tokenize = "porter unicode61 remove_diacritics 0 categories 'L* N* Co Mn Mc'"
@@ -138,12 +142,12 @@ def _search(
     paths = msgspec.json.encode([str(file) for file in files]).decode()
     hits: dict[tuple[str, int], Hit] = {}
     for operator in ("AND", "OR")[: len(sought)]:
-        for passage, path, entry_id, role, time, line, start in db.execute(
+        for passage, path, entry_id, role, timestamp, line, start in db.execute(
             _SEARCH, (words.expression(sought, operator), paths)
         ):
             if (path, start) not in hits and (Path(path), entry_id) not in skip:
                 [text] = db.execute("SELECT text FROM passages WHERE id = ?", (passage,)).fetchone()
-                hits[path, start] = Hit(Path(path), entry_id, role, time, line, words.excerpt(text, sought))
+                hits[path, start] = Hit(Path(path), entry_id, role, timestamp, line, words.excerpt(text, sought))
             if len(hits) == limit:
                 return list(hits.values())
     return list(hits.values())
@@ -153,10 +157,15 @@ def _catch_up(db: sqlite3.Connection, files: Sequence[Path]) -> bool:
     budget = _STEP_BYTES
     with db:
         db.execute("BEGIN IMMEDIATE")
+        dates = dict(db.execute("SELECT path, date FROM files JOIN dates USING (id)"))
         for file in files:
+            if (date := _date(file)) and date == dates.get(str(file)):
+                continue
             try:
                 with open_source(file) as source:
                     budget -= _catch_up_file(db, file, source, budget)
+                if date and budget > 0:
+                    db.execute("INSERT OR REPLACE INTO dates SELECT id, ? FROM files WHERE path = ?", (date, str(file)))
             except TranscriptError:
                 _forget(db, str(file))
             if budget <= 0:
@@ -194,6 +203,16 @@ def _catch_up_file(db: sqlite3.Connection, file: Path, source: Source, budget: i
     return int(offset - began)
 
 
+def _date(file: Path) -> str | None:
+    """While this stays the same, so does the file, which then need not be opened. None if that is not sure."""
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    is_settled = time.time() - status.st_ctime > _SETTLED_S
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}" if is_settled else None
+
+
 def _stamp(source: Source, indexed_to: int, is_note: bool) -> str:
     """Changes with what has been indexed: with any edit of a note, and when a transcript is rewritten."""
     if is_note:
@@ -217,4 +236,5 @@ def _forget(db: sqlite3.Connection, path: str) -> None:
         ((rowid, words.indexed_form(text)) for rowid, text in rows),
     )
     db.execute(f"DELETE {of_file}", (path,))
+    db.execute("DELETE FROM dates WHERE id = (SELECT id FROM files WHERE path = ?)", (path,))
     db.execute("DELETE FROM files WHERE path = ?", (path,))

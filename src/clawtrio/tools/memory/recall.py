@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Final
@@ -19,27 +21,30 @@ from clawtrio.storage.rows import SessionRow
 from clawtrio.tools.api import Content, ToolContext
 from clawtrio.tools.memory.index import NOTE, Hit, SearchIndex, wrapped
 from clawtrio.tools.reading import page, show
-from clawtrio.tools.workspace import locate
+from clawtrio.tools.workspace import locate, real_path
 from clawtrio.transcript.branch import read_branch
 from clawtrio.transcript.source import open_source
 from clawtrio.transcript.texts import TextRow, read_texts
 
 _NEIGHBOURS: Final = 2
 _NEIGHBOUR_CHARS: Final = 1500
+_NOTE_NAME: Final = r"(?is:memory\.md|(?-i:memory)/.*\.md)"
 _TRANSCRIPT_NAME: Final = r"(?:\d{4}-[\dTZ-]+_)?(.+?)(?:-topic-.*)?\.jsonl(?:\.reset\..+)?"
 
 
 class Recall:
     def __init__(self, config: Config, context: ToolContext, corpus: str, folder: Path) -> None:
         self._index = SearchIndex(config.own_dir / "cache")
-        self._workspace = context.workspace
+        self._config, self._workspace, self._has_notes = config, context.workspace, corpus != "sessions"
         row = context.row
         self._current = None if corpus == "memory" else paths.locate(folder, row)
-        self._files = {} if corpus == "sessions" else _notes(context.workspace, config)
-        if corpus != "memory":
-            self._files |= _earlier_transcripts(folder, row)
+        self._transcripts = {} if corpus == "memory" else _earlier_transcripts(folder, row)
         if self._current:
-            self._files[f"sessions/{row.session_id}"] = self._current
+            self._transcripts[f"sessions/{row.session_id}"] = self._current
+
+    @cached_property
+    def _files(self) -> dict[str, Path]:
+        return (dict(_notes(self._workspace, self._config)) if self._has_notes else {}) | self._transcripts
 
     def catch_up(self) -> bool:
         return self._index.catch_up(list(self._files.values()))
@@ -51,12 +56,12 @@ class Recall:
 
     def get(self, path: str, first: int, count: int) -> Content:
         name, _, entry_id = path.rpartition("#")
-        if name.startswith("sessions/") and name in self._files:
-            return (Text(self._message(self._files[name], entry_id, first, count)),)
+        if name in self._transcripts:
+            return (Text(self._message(self._transcripts[name], entry_id, first, count)),)
         name = os.path.relpath(self._workspace / path, self._workspace)
-        if name.startswith("sessions/") or name not in self._files:
+        if not (note := _note(self._workspace, name, self._config)):
             raise ToolError(f"There is no {path}. Give MEMORY.md, a note under memory/ or a path from memory_search.")
-        return show(self._files[name], first, count, resume_by="from")
+        return show(note, first, count, resume_by="from")
 
     def _in_context(self) -> set[tuple[Path, str]]:
         """What the model can see anyway, such as the question that it is answering."""
@@ -82,16 +87,32 @@ class Recall:
         return "\n\n".join(parts)
 
 
-def _notes(workspace: Path, config: Config) -> dict[str, Path]:
-    """The real paths of the notes, by their names in the workspace."""
-    found = [*workspace.glob("[Mm][Ee][Mm][Oo][Rr][Yy].[Mm][Dd]"), *(workspace / "memory").rglob("*.[Mm][Dd]")]
-    notes = {}
-    for name in sorted(str(path.relative_to(workspace)) for path in found):
-        with suppress(ToolError):
-            target = locate(workspace, name, config)
-            if target.suffix.lower() == ".md" and str(target).isprintable() and target.is_file():
-                notes[name] = target
-    return notes
+def _note(workspace: Path, name: str, config: Config) -> Path | None:
+    """The real path of a note, from its name in the workspace."""
+    with suppress(ToolError):
+        target = locate(workspace, name, config)
+        is_note = re.fullmatch(_NOTE_NAME, name) and target.suffix.lower() == ".md" and str(target).isprintable()
+        return target if is_note and target.is_file() else None
+    return None
+
+
+def _notes(workspace: Path, config: Config) -> Iterator[tuple[str, Path]]:
+    """Following a path is slow, so it is done once a folder, and again only for a file that could lead elsewhere."""
+    private_names = {real_path(path).name.lower() for path in config.private_paths}
+    doubtful = [path.name for path in workspace.glob("[Mm][Ee][Mm][Oo][Rr][Yy].[Mm][Dd]")]
+    folders = ["memory"]
+    while folders:
+        folder = folders.pop()
+        with suppress(ToolError, OSError), os.scandir(real := locate(workspace, folder, config)) as entries:
+            for entry in sorted(entries, key=lambda entry: entry.name):
+                name = f"{folder}/{entry.name}"
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(name)
+                elif entry.is_symlink() or entry.name.lower() in private_names:
+                    doubtful.append(name)
+                elif name.lower().endswith(".md") and entry.path.isprintable() and entry.is_file():
+                    yield name, real / entry.name
+    yield from ((name, note) for name in doubtful if (note := _note(workspace, name, config)))
 
 
 def _earlier_transcripts(folder: Path, row: SessionRow) -> dict[str, Path]:
