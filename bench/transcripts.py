@@ -1,6 +1,6 @@
 """Token totals beside every installed parser, and the context beside pi, with a check that the answers are the same.
 
-    python bench/transcripts.py [--megabytes 200] [--corpus DIR] [--pi DIR]
+    python bench/transcripts.py [--megabytes 200] [--corpus DIR] [--pi DIR] [--folders-only]
 
 `--corpus` holds real transcripts (`*.jsonl` or `*.jsonl.xz`). `--pi` is where
 `npm install --prefix DIR @mariozechner/pi-coding-agent@0.73.1` was run.
@@ -14,10 +14,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
+import uuid
+from functools import partial
 from pathlib import Path
 
-from clawtrio.cli.benchmark.contestants import installed_contestants
+from clawtrio.cli.benchmark.contestants import Answer, installed_contestants
 from clawtrio.cli.benchmark.display import progress_line, table
 from clawtrio.cli.benchmark.generate import write_transcript
 from clawtrio.cli.benchmark.race import race, race_table
@@ -26,6 +29,7 @@ from clawtrio.transcript.history import context_json
 from clawtrio.transcript.source import open_source
 from clawtrio.transcript.usage import read_usage
 
+SMALL_FILES_KB = (30, 100, 250, 600)
 # pi upgrades an old file in place. It gets a copy, and its best round is one in which that has been done already.
 PI_SCRIPT = """
 const [module, path] = process.argv.slice(1);
@@ -40,8 +44,8 @@ process.stdout.write(JSON.stringify({ seconds, messages }));
 """
 
 
-def best_seconds(work):
-    return min(timeit.repeat(work, number=1, repeat=7))
+def best_seconds(work, timer=time.perf_counter):
+    return min(timeit.repeat(work, timer=timer, number=1, repeat=7))
 
 
 def unpack(corpus, scratch):
@@ -72,6 +76,29 @@ def compare_totals(title, path):
     return adds_up and all(result.agrees for result in results.results)
 
 
+def compare_folders(title, path):
+    """The same lines, cut into small files. Prints a table, and returns whether the totals were the same."""
+    peer, rows = installed_contestants()[0]["msgspec"], [["KB a file", "Files", "MB/s", "msgspec", "Ratio", "By CPU"]]
+    agreed = True
+    for kilobytes in SMALL_FILES_KB:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder, path.open("rb") as whole:
+            files = []
+            while lines := whole.read(kilobytes * 1000) + whole.readline():
+                files.append(Path(folder, f"{uuid.uuid4()}.jsonl"))
+                files[-1].write_bytes(lines)
+            works = partial(read_usage, folder), lambda folder=folder: sum(map(peer, Path(folder).iterdir()), Answer())
+            ours, theirs = (work() for work in works)
+            agreed &= theirs.agrees_with(Answer(ours.input, ours.output, ours.cache_read, ours.cache_write, ours.cost))
+            ours, theirs = map(best_seconds, works)
+            our_cpu, their_cpu = (best_seconds(work, time.process_time) for work in works)
+        speeds = (f"{path.stat().st_size / 1e6 / seconds:,.0f}" for seconds in (ours, theirs))
+        rows.append(
+            [str(kilobytes), f"{len(files):,}", *speeds, f"{theirs / ours:.1f}x", f"{their_cpu / our_cpu:.1f}x"]
+        )
+    print(f"\n## {title}, in small files: read_usage on {os.cpu_count()} cores, msgspec on one\n{table(rows)}")
+    return agreed
+
+
 def compare_contexts(paths, pi):
     """Prints a table, and returns whether pi gave the same messages."""
     module = pi.resolve() / "node_modules/@mariozechner/pi-coding-agent/dist/core/session-manager.js"
@@ -99,19 +126,21 @@ def main():
     parser.add_argument("--megabytes", type=int, default=200)
     parser.add_argument("--corpus", type=Path)
     parser.add_argument("--pi", type=Path)
+    parser.add_argument("--folders-only", action="store_true", help="only the folders of small files")
     options = parser.parse_args()
+    comparisons = [compare_folders] if options.folders_only else [compare_totals, compare_folders]
 
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         generated = scratch / "generated.jsonl"
         write_transcript(generated, options.megabytes)
-        agreed = compare_totals("Generated", generated)
+        agreed = min(compare("Generated", generated) for compare in comparisons)
 
         real = unpack(options.corpus, scratch) if options.corpus else []
         if real:
             repeated, content = scratch / "repeated.jsonl", b"".join(path.read_bytes() for path in real)
             repeated.write_bytes(content * max(1, options.megabytes * 2**20 // len(content)))
-            agreed &= compare_totals("Real content, repeated", repeated)
+            agreed &= min(compare("Real content, repeated", repeated) for compare in comparisons)
         if options.pi:
             agreed &= compare_contexts([generated, *real], options.pi)
     if not agreed:

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from clawtrio.errors import TranscriptError
-from clawtrio.transcript import usage
+from clawtrio.transcript import tally
 from clawtrio.transcript.scanner import AVAILABLE_ISAS
 from clawtrio.transcript.usage import read_usage
 from tests.support.transcripts import HEADER, expected_usage, jsonl, random_lines, reply
@@ -58,7 +58,7 @@ def test_any_buffer_boundary(path, isa, monkeypatch):
     expected = read_usage(path)
     assert_totals(expected, data)
     for size in range(2, 1500, 7):
-        monkeypatch.setattr(usage, "BUFFER_BYTES", size)
+        monkeypatch.setattr(tally, "BUFFER_BYTES", size)
         assert read_usage(path, isa=isa).input == expected.input
 
 
@@ -117,14 +117,34 @@ def test_a_directory_has_transcripts_and_archives_only(tmp_path):
     for name in counted + passed_over:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(jsonl(HEADER, reply(model=name)))
-    (tmp_path / "a.jsonl").write_bytes(jsonl(reply(model="a.jsonl")) * 3000)  # Enough to be given to a thread.
     (tmp_path / "loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "pipe.jsonl")
     progress = []
     found = read_usage(tmp_path, on_progress=lambda *step: progress.append(step))
     assert set(found.by_model) == {f"p/{name}" for name in counted}
-    assert found.calls == 3004
-    assert progress == [(done, 5) for done in range(1, 6)]
+    assert found.calls == 5
+    assert (progress, progress[-1]) == (sorted(progress), (5, 5))
+
+
+@pytest.mark.parametrize("buffer_bytes", [7, 5000, tally.BUFFER_BYTES])
+@pytest.mark.usefixtures("kathmandu")
+def test_files_that_share_a_buffer_do_not_run_into_each_other(tmp_path, buffer_bytes, monkeypatch):
+    monkeypatch.setattr(tally, "BUFFER_BYTES", buffer_bytes)
+    rng, line = random.Random(buffer_bytes), json.dumps(reply(1000)).encode()
+    contents = [b"\n".join(random_lines(rng, rng.randrange(20))) for _ in range(40)]
+    contents += [b"", line[:50], line[50:], line, jsonl(reply()) * 1000 + line, jsonl(reply(2)) * 1000 + line[:50]] * 3
+    for number, content in enumerate(contents):
+        (tmp_path / f"{number:03}.jsonl").write_bytes(content)
+    for cache in (None, tmp_path / "cache", tmp_path / "cache"):
+        assert_totals(read_usage(tmp_path, cache_dir=cache), b"\n".join(contents))
+    assert len(list(cache.iterdir())) == 6
+
+
+def test_a_file_that_goes_away_meanwhile_is_passed_over(tmp_path, monkeypatch):
+    for name in "abc":
+        (tmp_path / f"{name}.jsonl").write_bytes(jsonl(reply()))
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    assert read_usage(tmp_path, on_progress=lambda *_: (tmp_path / "b.jsonl").unlink(missing_ok=True)).calls == 2
 
 
 def test_a_missing_file_is_named(path):
@@ -133,8 +153,8 @@ def test_a_missing_file_is_named(path):
 
 
 def test_a_repeated_query_scans_only_new_bytes(path, tmp_path, monkeypatch):
-    scanned, total_usage = [], usage.total_usage
-    monkeypatch.setattr(usage, "total_usage", lambda *args: scanned.append(args[1]) or total_usage(*args))
+    scanned, total_usage = [], tally.total_usage
+    monkeypatch.setattr(tally, "total_usage", lambda *args: scanned.append(args[1]) or total_usage(*args))
     line = jsonl(reply())
     path.write_bytes(line * 1000)
     assert read_usage(path, cache_dir=tmp_path / "cache").input == 1000
@@ -148,7 +168,7 @@ def test_a_repeated_query_scans_only_new_bytes(path, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("change", ["shorter", "same size", "longer", "replaced", "cache damaged", "cache blocked"])
 def test_the_cache_never_gives_stale_totals(path, tmp_path, change):
-    cache, padding = tmp_path / "cache", jsonl(reply(0)) * 100
+    cache, padding = tmp_path / "cache", jsonl(reply(0)) * 1000
     path.write_bytes(padding + jsonl(reply(1)) + padding)
     assert read_usage(path, cache_dir=cache).input == 1
     [cached] = cache.iterdir()

@@ -127,9 +127,9 @@ def lines_from(source: Source, offset: int = 0, isa: Isa = BEST_ISA) -> Iterator
 class UsageRecord(Struct, gc=False):
     """Some calls to one model within a quarter of an hour. The texts are JSON strings as written, or empty."""
 
-    provider: bytearray
-    model: bytearray
-    iso_time: bytearray
+    provider: bytes
+    model: bytes
+    iso_time: bytes
     epoch_ms: float
     calls: int
     input: int
@@ -141,14 +141,15 @@ class UsageRecord(Struct, gc=False):
 
 def total_usage(data: bytearray, length: int, isa: Isa = BEST_ISA) -> Iterator[UsageRecord]:
     """Add up the usage in the finished lines of `data[:length]`."""
-    records, consumed = ffi.new("ct_usage[]", 64), ffi.new("size_t *")
+    records, consumed = ffi.new("ct_usage[]", 256), ffi.new("size_t *")
     done, count = 0, len(records)
     with ffi.from_buffer("uint8_t[]", data) as buffer:
+        text = ffi.buffer(buffer)  # Its slices are `bytes`.
         while count == len(records):
             count = lib.ct_total_usage(isa, buffer + done, length - done, records, len(records), consumed)
             for record in _USAGE_RECORD.iter_unpack(ffi.buffer(records, count * _USAGE_RECORD.size)):
-                provider = data[done + record[0] : done + record[1]]
-                model = data[done + record[2] : done + record[3]]
-                iso_time = data[done + record[4] : done + record[5]]
+                provider = text[done + record[0] : done + record[1]]
+                model = text[done + record[2] : done + record[3]]
+                iso_time = text[done + record[4] : done + record[5]]
                 yield UsageRecord(provider, model, iso_time, *record[6:])
             done += consumed[0]

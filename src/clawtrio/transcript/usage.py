@@ -4,89 +4,26 @@ from __future__ import annotations
 
 import os
 import re
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from io import FileIO
 from pathlib import Path
-from typing import Self
 
 import msgspec
 from msgspec import Struct
 
-from clawtrio.transcript import lenient_json
-from clawtrio.transcript.decoding import epoch_ms
-from clawtrio.transcript.scanner import BEST_ISA, Isa, UsageRecord, total_usage
+from clawtrio.transcript.scanner import BEST_ISA, Isa
 from clawtrio.transcript.source import Source, explain_os_errors
+from clawtrio.transcript.tally import UNKNOWN as UNKNOWN
+from clawtrio.transcript.tally import Counter, Tally
+from clawtrio.transcript.tally import Totals as Totals
+from clawtrio.transcript.tally import UsageTotals as UsageTotals
 
-UNKNOWN = "unknown"
-"""Stands for a provider, a model or a day that is not stored."""
-
-BUFFER_BYTES = 2 * 2**20  # With less, threads spend their time handing each other the GIL.
-_WORTH_A_THREAD_BYTES = 512 * 1024
+_WORTH_A_THREAD_BYTES = 256 * 1024
+_WORTH_A_CHECKPOINT_BYTES = 128 * 1024  # A smaller file is read sooner than its checkpoint.
 _SAMPLE_BYTES = 4096
-_QUARTER_HOUR_S = 900
 _TRANSCRIPT_NAME = r"(?!.*\.(trajectory\.jsonl|checkpoint\.|jsonl\.corrupt-)).+\.jsonl(\.(reset|deleted)\.[\dTZ.-]+)?"
-
-
-class Totals(Struct, rename="camel"):
-    input: int = 0
-    """Without the cached tokens."""
-    output: int = 0
-    cache_read: int = 0
-    cache_write: int = 0
-    cost: float = 0.0
-    """US dollars, as they were stored with each call."""
-    calls: int = 0
-
-    def add(self, other: Totals | UsageRecord) -> None:
-        self.input += other.input
-        self.output += other.output
-        self.cache_read += other.cache_read
-        self.cache_write += other.cache_write
-        self.cost += other.cost
-        self.calls += other.calls
-
-
-class UsageTotals(Totals):
-    by_model: dict[str, Totals] = {}
-    """By `provider/model`."""
-    by_day: dict[str, dict[str, Totals]] = {}
-    """By `YYYY-MM-DD` in the host's time zone, in order, and then by `provider/model`."""
-
-
-class _Tally(Struct):
-    """Totals by model and quarter of an hour since the epoch, which do not depend on the time zone. 0 is no time."""
-
-    cells: dict[str, dict[int, Totals]] = {}
-
-    def add_records(self, records: Iterable[UsageRecord]) -> Self:
-        for record in records:
-            model = f"{_text(record.provider) or UNKNOWN}/{_text(record.model) or UNKNOWN}"
-            at_ms = epoch_ms(_text(record.iso_time)) or record.epoch_ms
-            quarter = int(at_ms // (_QUARTER_HOUR_S * 1000))
-            self.cells.setdefault(model, {}).setdefault(quarter, Totals()).add(record)
-        return self
-
-    def add(self, other: _Tally) -> None:
-        for model, quarters in other.cells.items():
-            for quarter, totals in quarters.items():
-                self.cells.setdefault(model, {}).setdefault(quarter, Totals()).add(totals)
-
-    def by_model_and_day(self) -> UsageTotals:
-        usage = UsageTotals()
-        for model, quarters in sorted(self.cells.items()):
-            days: defaultdict[tuple[int, ...], Totals] = defaultdict(Totals)
-            for quarter, totals in quarters.items():
-                days[time.localtime(quarter * _QUARTER_HOUR_S)[:3] if quarter > 0 else ()].add(totals)
-            for date, totals in days.items():
-                usage.add(totals)
-                usage.by_model.setdefault(model, Totals()).add(totals)
-                usage.by_day.setdefault("{:04}-{:02}-{:02}".format(*date) if date else UNKNOWN, {})[model] = totals
-        usage.by_day = dict(sorted(usage.by_day.items()))
-        return usage
 
 
 class _Checkpoint(Struct, tag="usage-1"):
@@ -97,7 +34,7 @@ class _Checkpoint(Struct, tag="usage-1"):
     changed_ns: int = 0
     offset: int = 0
     fingerprint: bytes = b""
-    tally: _Tally = msgspec.field(default_factory=_Tally)
+    tally: Tally = msgspec.field(default_factory=Tally)
 
 
 def read_usage(
@@ -112,34 +49,28 @@ def read_usage(
     A directory gives the sum of the transcripts and archives under it, and `on_progress` is told the files done and
     the files in all. With `cache_dir`, a repeated query reads only what has been appended.
     """
-    root, total = Path(path), _Tally()
-    tally_file = partial(_tally_file, cache_dir=None if cache_dir is None else Path(cache_dir), isa=isa)
+    cache = None if cache_dir is None else Path(cache_dir)
     with explain_os_errors(path):
-        if not root.is_dir():
-            return tally_file(root).by_model_and_day()
-        files = find_transcripts(root)
-        for done, tally in enumerate(_on_all_cores(tally_file, files), 1):
-            total.add(tally)
-            if on_progress:
-                on_progress(done, len(files))
-    return total.by_model_and_day()
+        if Path(path).is_dir():
+            return _tally_files(find_transcripts(Path(path)), cache, isa, on_progress).by_model_and_day()
+        _count_file(counter := Counter(isa), path, cache)
+    return counter.scan().by_model_and_day()
 
 
 def extend_tally(source: Source, offset: int, earlier: bytes | None) -> bytes:
     """For a transcript that is no file, and so grows by whole lines: add what follows `offset` to a tally."""
-    tally, buffer = msgspec.json.decode(earlier, type=_Tally) if earlier else _Tally(), bytearray()
-    for at in range(offset, source.size, BUFFER_BYTES):
-        buffer += source.read(at, min(BUFFER_BYTES, source.size - at))
-        if finished := buffer.rfind(b"\n") + 1:
-            tally.add_records(total_usage(buffer, finished))
-            buffer = buffer[finished:]
-    return msgspec.json.encode(tally.add_records(total_usage(buffer + b"\n", len(buffer) + 1)))
+    counter = Counter()
+    if earlier:
+        counter.tally = msgspec.json.decode(earlier, type=Tally)
+    counter.read_source(source, offset)
+    counter.end_file()
+    return msgspec.json.encode(counter.scan())
 
 
 def sum_tallies(tallies: Iterable[bytes]) -> UsageTotals:
-    total = _Tally()
+    total = Tally()
     for tally in tallies:
-        total.add(msgspec.json.decode(tally, type=_Tally))
+        total.add(msgspec.json.decode(tally, type=Tally))
     return total.by_model_and_day()
 
 
@@ -159,83 +90,91 @@ def find_transcripts(directory: os.PathLike[str]) -> list[os.DirEntry[str]]:
     return found
 
 
-def _on_all_cores(tally_file: Callable[[os.PathLike[str]], _Tally], files: list[os.DirEntry[str]]) -> Iterator[_Tally]:
-    """One tally for each file, in no particular order. Small files are quicker to read than to hand to a thread."""
+def _tally_files(
+    files: list[os.DirEntry[str]], cache_dir: Path | None, isa: Isa, on_progress: Callable[[int, int], None] | None
+) -> Tally:
     from concurrent.futures import ThreadPoolExecutor
 
-    def if_still_there(file: os.DirEntry[str]) -> _Tally:
+    left, file_bytes = deque(files), _typical_bytes(files)
+    # The smaller the files, the more of the work needs the GIL, and the fewer threads it has room for.
+    helpers = min(2 + file_bytes // _WORTH_A_THREAD_BYTES, os.cpu_count() or 1, len(files) or 1) - 1
+
+    def work(report: Callable[[int, int], None] | None) -> Tally:
+        counter = Counter(isa, file_bytes * len(files))
         try:
-            return tally_file(file)
-        except FileNotFoundError:  # A session can be reset at any moment.
-            return _Tally()
+            for file in iter(partial(_next, left), None):
+                if report:
+                    report(len(files) - len(left) - 1, len(files))
+                with suppress(FileNotFoundError):  # A session can be reset at any moment.
+                    _count_file(counter, file, cache_dir)
+        finally:
+            left.clear()  # After a failure the other threads stop too.
+        return counter.scan()
 
-    large = []
-    for file in files:
+    with ThreadPoolExecutor(helpers or 1) as pool:
+        others = pool.map(work, [None] * helpers)
+        total = work(on_progress)
+        for tally in others:
+            total.add(tally)
+    if on_progress and files:
+        on_progress(len(files), len(files))
+    return total
+
+
+def _next(left: deque[os.DirEntry[str]]) -> os.DirEntry[str] | None:
+    try:
+        return left.popleft()
+    except IndexError:
+        return None
+
+
+def _typical_bytes(files: list[os.DirEntry[str]]) -> int:
+    sizes = []
+    for file in files[:: len(files) // 32 + 1]:
         with suppress(FileNotFoundError):
-            if file.stat().st_size >= _WORTH_A_THREAD_BYTES:
-                large.append(file)
-                continue
-        yield if_still_there(file)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        yield from pool.map(if_still_there, large)
+            sizes.append(file.stat().st_size)
+    return sum(sizes) // max(len(sizes), 1)
 
 
-def _text(written: bytearray) -> str:
-    return str(lenient_json.decode(written)) if written else ""
-
-
-def _tally_file(path: os.PathLike[str], cache_dir: Path | None, isa: Isa) -> _Tally:
-    with FileIO(path) as file:
-        if cache_dir is None or not file.seekable():
-            tally = _Tally()
-            unfinished = _tally_finished_lines(file, tally, isa)
+def _count_file(counter: Counter, path: str | os.PathLike[str], cache_dir: Path | None) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        if cache_dir and os.fstat(fd).st_size >= _WORTH_A_CHECKPOINT_BYTES:
+            _catch_up(counter, fd, cache_dir / f"usage-{_digest(os.fsencode(Path(path).absolute())).hex()}")
         else:
-            name = _digest(os.fsencode(Path(path).absolute())).hex()
-            tally, unfinished = _catch_up(file, cache_dir / f"usage-{name}", isa)
-    # A last line without its newline counts if it is whole. It is not cached, since more may be written to it.
-    return tally.add_records(total_usage(unfinished + b"\n", len(unfinished) + 1, isa)) if unfinished else tally
+            counter.read(fd)
+    finally:
+        os.close(fd)
+    counter.end_file()
 
 
-def _tally_finished_lines(file: FileIO, tally: _Tally, isa: Isa) -> bytearray:
-    """Read to the end of the file, and return what follows its last newline."""
-    size = os.fstat(file.fileno()).st_size or BUFFER_BYTES  # A pipe has none.
-    buffer, held = bytearray(min(size + 1, BUFFER_BYTES)), 0
-    while count := file.readinto(memoryview(buffer)[held:]):
-        filled = held + count
-        finished = buffer.rfind(b"\n", held, filled) + 1
-        held = filled - finished
-        if finished:
-            tally.add_records(total_usage(buffer, finished, isa))
-            buffer[:held] = buffer[finished:filled]
-        elif held == len(buffer):
-            buffer += bytes(held // 2)
-    return buffer[:held]
-
-
-def _catch_up(file: FileIO, cache_path: Path, isa: Isa) -> tuple[_Tally, bytearray]:
-    status = os.fstat(file.fileno())
+def _catch_up(counter: Counter, fd: int, cache_path: Path) -> None:
+    """A last line without its newline is not cached, since more may be written to it."""
+    status = os.fstat(fd)
     try:
         last = msgspec.msgpack.decode(cache_path.read_bytes(), type=_Checkpoint)
     except (OSError, ValueError, msgspec.DecodeError):
         last = _Checkpoint()
     is_untouched = (status.st_size, status.st_ctime_ns) == (last.size, last.changed_ns)
     only_grew = status.st_ino == last.inode and (is_untouched or status.st_size > last.size)
-    if not (only_grew and last.fingerprint == _fingerprint(file, last.offset)):
+    if not (only_grew and last.fingerprint == _fingerprint(fd, last.offset)):
         last, is_untouched = _Checkpoint(), False
 
-    file.seek(last.offset)
-    unfinished = _tally_finished_lines(file, last.tally, isa)
+    of_other_files, counter.tally = counter.scan(), last.tally
+    os.lseek(fd, last.offset, os.SEEK_SET)
+    counter.read(fd)
+    tally, counter.tally = counter.scan(), of_other_files
+    of_other_files.add(tally)
     if not is_untouched:
-        offset = file.tell() - len(unfinished)
-        fingerprint = _fingerprint(file, offset)
-        _save(cache_path, _Checkpoint(status.st_ino, file.tell(), status.st_ctime_ns, offset, fingerprint, last.tally))
-    return last.tally, unfinished
+        size = os.lseek(fd, 0, os.SEEK_CUR)
+        offset = size - counter.held
+        _save(cache_path, _Checkpoint(status.st_ino, size, status.st_ctime_ns, offset, _fingerprint(fd, offset), tally))
 
 
-def _fingerprint(file: FileIO, end: int) -> bytes:
+def _fingerprint(fd: int, end: int) -> bytes:
     """Of both ends of the bytes before `end`. A rewrite that changes the length of any line shifts the last ones."""
     length = max(min(end, _SAMPLE_BYTES), 0)
-    return _digest(os.pread(file.fileno(), length, 0) + os.pread(file.fileno(), length, max(end - length, 0)))
+    return _digest(os.pread(fd, length, 0) + os.pread(fd, length, max(end - length, 0)))
 
 
 def _digest(data: bytes) -> bytes:
