@@ -15,14 +15,14 @@ from clawtrio.envelope import Status
 from clawtrio.tools.family import Family
 from clawtrio.tools.output import Output
 from clawtrio.tools.program import RpcClosed, open_program
-from clawtrio.tools.secrets import Secrets
+from clawtrio.tools.secrets import KnownSecrets
 
 
 async def run_command(config: Config, task: Task) -> tuple[Status, str]:
     """How it ended, with its reply or the reason for having none."""
     assert task.command
     workspace = config.agent(keys.agent_of(task.session_key, config.default_agent)).workspace
-    secrets = Secrets(config)
+    secrets = KnownSecrets(config)
     await secrets.refresh()
     output, env = Output(secrets.values), secrets.child_environment() | (task.command.env or {})
     try:

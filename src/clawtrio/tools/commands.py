@@ -17,7 +17,7 @@ from clawtrio.tools.keystrokes import keystroke
 from clawtrio.tools.processes import Command, Job, Processes
 from clawtrio.tools.rights import may_use
 from clawtrio.tools.schema import UNLISTED
-from clawtrio.tools.secrets import Secrets, refuse_mask
+from clawtrio.tools.secrets import KnownSecrets, refuse_mask
 
 _PROGRESS_S: Final = 0.25
 _MAX_POLL_MS: Final = 30_000
@@ -29,7 +29,7 @@ Ignored = Annotated[Any, UNLISTED]
 
 
 class CommandTools:
-    def __init__(self, config: Config, processes: Processes, secrets: Secrets) -> None:
+    def __init__(self, config: Config, processes: Processes, secrets: KnownSecrets) -> None:
         self._config, self._processes, self._secrets = config, processes, secrets
         self._process_tool = builtin_tool(self.process, "runtime", sequential=True)
         self.tools = (builtin_tool(self.exec, "runtime"), self._process_tool)

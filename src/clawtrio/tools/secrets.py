@@ -17,14 +17,14 @@ MASK: Final = "[secret hidden by the gateway]"
 
 
 def child_environment(config: Config) -> dict[str, str]:
-    return Secrets(config).child_environment()
+    return KnownSecrets(config).child_environment()
 
 
 def masked(config: Config, text: str) -> str:
-    return Secrets(config).masked(text)
+    return KnownSecrets(config).masked(text)
 
 
-class Secrets:
+class KnownSecrets:
     """Those of the config and, after `refresh`, those in files that may change while the gateway runs."""
 
     def __init__(self, config: Config) -> None:

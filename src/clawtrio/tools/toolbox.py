@@ -28,7 +28,7 @@ from clawtrio.tools.function import tool as make_tool
 from clawtrio.tools.memory.tools import MemoryTools
 from clawtrio.tools.processes import Processes
 from clawtrio.tools.rights import may_use
-from clawtrio.tools.secrets import Secrets
+from clawtrio.tools.secrets import KnownSecrets
 from clawtrio.tools.supervision import supervised
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Toolbox:
         mcp: McpTools | None,
     ) -> None:
         self._config, self._clock, self._nursery, self._processes = config, clock, nursery, processes
-        self._mcp, self._secrets = mcp, Secrets(config)
+        self._mcp, self._secrets = mcp, KnownSecrets(config)
         self._files = FileTools(config)
         commands, memory = CommandTools(config, processes, self._secrets), MemoryTools(config, storage)
         built_in = (self._files.reader, *self._files.writers, *commands.tools, *memory.tools)
