@@ -1,6 +1,7 @@
 """What becomes of a job's result: in a chat, at a webhook, and from a command."""
 
 import json
+import subprocess
 
 import pytest
 import trio
@@ -8,6 +9,7 @@ import trio
 from clawtrio.automation.cron import delivery
 from clawtrio.errors import DeliveryError, InvalidRequest, ModelError
 from clawtrio.testing import call
+from clawtrio.tools.family import MARKER
 from clawtrio.tools.secrets import MASK
 from tests.support.background import CHAT, MINUTE_MS, TO_CHAT
 from tests.support.world import MAIN
@@ -169,13 +171,19 @@ async def test_what_a_command_prints_is_its_reply_and_a_failure_is_told_once(rea
 async def test_a_command_is_ended_with_its_children_and_never_run_twice(real_time_world, tmp_path_factory, how, status):
     world, pids = real_time_world, tmp_path_factory.mktemp("command") / "pids"
     await world.start()
-    command = shell(f"sleep 60 & echo $! >> {pids}; wait", timeoutSeconds=1 if how == "timeout" else 0)
+    command = shell(
+        f"echo ${MARKER} > marker; sleep 60 & echo $! >> {pids}; wait", timeoutSeconds=1 if how == "timeout" else 0
+    )
     task = await world.automation.cron.run_now((await world.add_job(HOUR_MS, **command)).id)
     await until(lambda: pids.exists() and pids.read_text())
     if how == "cancel":
         assert await world.automation.tasks.cancel(task)
     if how == "restart":
-        await world.restart()
+        await world.stop()
+        environ = {MARKER: (world.workspace / "marker").read_text().strip()}
+        with subprocess.Popen(["sleep", "10"], env=environ) as left_by_a_crash:
+            await world.restart()
+            await until(left_by_a_crash.poll)
     await until(lambda: not world.automation.tasks.open)
     assert (await world.automation.tasks.get(task)).status == status
     assert [running(int(pid)) for pid in pids.read_text().split()] == [False]

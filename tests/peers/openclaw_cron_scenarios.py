@@ -34,6 +34,11 @@ async def commands(gateway, openclaw):
     [entry] = json.loads(await cron(f"runs --id {job['id']}"))["entries"]
     assert entry["summary"] == "pong"
     assert json.loads(await cron(f"edit {job['id']} --every 2h"))["schedule"]["everyMs"] == 7_200_000
+    command = json.loads(await cron("add --name where --every 1h --command pwd --command-cwd / --no-deliver --json"))
+    assert json.loads(await cron(f"run {command['id']} --wait"))["status"] == "ok"
+    assert json.loads(await cron(f"runs --id {command['id']}"))["entries"][0]["summary"] == "/"
+    delivery = {"mode": "webhook", "to": "http://127.0.0.1/never-called"}
+    assert json.loads(await cron(f"edit {job['id']} --webhook {delivery['to']}"))["delivery"] == delivery
     assert json.loads(await cron(f"rm {job['id']} --json"))["removed"]
 
 
@@ -46,6 +51,7 @@ async def takeover(gateway, openclaw):
         {"schedule": {"kind": "every", "everyMs": 3_600_000}, **turn, "delivery": {"mode": "none"}},
         {"schedule": {"kind": "cron", "expr": "30 2 * * *", "tz": "Europe/Berlin"}, **event},
         {"schedule": {"kind": "at", "at": "2030-01-01T00:00:00Z"}, **turn, "enabled": False},
+        {"schedule": {"kind": "cron", "expr": "5 9 15W * *"}, **turn, "payload": {"kind": "command", "argv": ["pwd"]}},
     ]
     async with open_client(gateway.port) as client:
         for number, spec in enumerate(specs):
