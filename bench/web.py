@@ -56,6 +56,7 @@ def measure_sessions(page):
     with measured(page, "10,000 sessions: a search"):
         page.get_by_role("searchbox").fill("s9999")
         page.wait_for_selector("[data-key$=':s9999']")
+    page.get_by_role("searchbox").fill("")  # Or the gateway would go on to index the long transcript.
 
 
 def measure_reply(page, site):

@@ -98,7 +98,11 @@ class Site:
 
 
 @contextmanager
-def open_site(state_dir, config=None):
+def open_site(state_dir, config=None, database_url=None):
+    if database_url:
+        (state_dir / "clawtrio").mkdir()
+        database = {"url": database_url, "leaseSeconds": 1}
+        (state_dir / "clawtrio/config.json5").write_text(json.dumps({"database": database}))
     with in_thread(open_model_server()) as model:
         site = Site(state_dir, model, config or {})
         site.start()

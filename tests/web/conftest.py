@@ -20,7 +20,7 @@ def browser():
 @pytest.fixture
 def start(browser, tmp_path):
     with ExitStack() as stack:
-        yield lambda config=None: stack.enter_context(open_site(tmp_path, config))
+        yield lambda *settings: stack.enter_context(open_site(tmp_path, *settings))
 
 
 @pytest.fixture

@@ -7,9 +7,13 @@ import re
 import socket
 from datetime import UTC, datetime
 
+import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import say, store_sessions
+from clawtrio import open_engine
+from clawtrio.channels.pairing import Pairing
+from clawtrio.envelope import Route
+from tests.support.browser import Blocking, in_thread, say, store_sessions
 from tests.support.gateway import MAIN, PROXIED, TOKEN
 from tests.support.transcripts import entry, reply, said
 
@@ -72,7 +76,9 @@ def test_a_turn_streams_calls_a_tool_and_asks_for_approval(start, visit):
     expect(page.locator(".live strong")).to_have_text("look")
     call.use("exec", command="echo '<i>'$((6*7)) # \u202e")
     expect(page.get_by_label("Approval")).to_contain_text("# \\u202e")
+    expect(page).to_have_title("(1) main · clawtrio")
     press(page, "Allow once")
+    expect(page.get_by_role("textbox", name="Message")).to_be_focused()
     call = site.next_call()
     call.part("It is ")
     expect(page.locator(".markdown:visible")).to_have_text(["Let me look.", "It is"])
@@ -136,11 +142,10 @@ def test_queueing_stopping_and_commands_by_keyboard(start, visit):
     expect(page.locator(".session-title")).to_have_count(2)
     expect(page.get_by_role("heading", name="Plan the move")).to_be_visible()
     page.keyboard.press("Control+k")
-    page.keyboard.type("agent:main:main")
-    expect(page.locator(".session-title")).to_have_count(1)
-    page.keyboard.press("ArrowDown")
-    page.keyboard.press("Enter")
+    page.keyboard.insert_text("agent:main:main")
+    page.keyboard.press("Enter")  # Before the list has caught up.
     expect(page.get_by_text("Third answer")).to_be_visible()
+    expect(page.locator(".note")).to_contain_text("device:")
     expect(field).to_be_focused()
 
 
@@ -181,6 +186,7 @@ def test_no_message_is_lost_or_doubled_when_the_connection_breaks(start, visit):
 def test_long_lists_marks_and_branches(start, visit, tmp_path):
     long = [said(f"m{number}", f"m{number - 1}" if number else None) for number in range(400)]
     long.append(entry("compaction", "c", "m399", summary="The gist", firstKeptEntryId="m398", tokensBefore=9000))
+    long[398]["message"]["provenance"] = {"kind": "inter_session"}
     forked = [said("root", None), said("left", "root"), said("right", "root")]
     others = {f"s{number}": [] for number in range(500)}
     store_sessions(tmp_path, {"main": long, "forked": forked, **others}, forked={"label": MARKUP})
@@ -188,6 +194,8 @@ def test_long_lists_marks_and_branches(start, visit, tmp_path):
     page = visit(site.link)
     page.get_by_text("Compacted from 9K tokens").click()
     expect(page.get_by_text("The gist")).to_be_visible()
+    page.get_by_text("Message from another session").click()
+    expect(page.locator(".note")).to_have_text("m398")
     read_all = """async (scroller, [step, last]) => {
         const seen = new Set(), deadline = Date.now() + 30000;
         const isInView = ({ top, bottom }) => top < innerHeight && bottom > 0;
@@ -200,21 +208,26 @@ def test_long_lists_marks_and_branches(start, visit, tmp_path):
         }
         return seen.size;
     }"""
-    assert page.get_by_label("Conversation").evaluate(read_all, [-1000, "m0"]) == 400
+    site.kill()
+    page.get_by_label("Conversation").evaluate("scroller => scroller.scrollTop = 0")
+    site.start()
+    assert page.get_by_label("Conversation").evaluate(read_all, [-1000, "m0"]) == 399
     expect(page.get_by_text("m300", exact=True)).to_have_count(0)
-    assert page.get_by_label("Conversation").evaluate(read_all, [600, "m379"]) == 400
+    assert page.get_by_label("Conversation").evaluate(read_all, [600, "m379"]) == 399
 
     page.get_by_role("navigation").evaluate("list => list.scrollTop = list.scrollHeight")
     expect(page.get_by_role("link", name="s499")).to_be_in_viewport()
     assert page.locator(".session").count() <= 80
+    expect(page.locator(".session[tabindex='0']")).to_have_count(1)
     page.get_by_role("searchbox").fill("nothing like it")
-    expect(page.get_by_text("No session matches")).to_be_visible()
+    expect(page.get_by_text("No message matches")).to_be_visible()
     page.get_by_role("searchbox").fill("<B>plain")
     page.get_by_text(MARKUP).click()
     expect(page.locator(".bubble")).to_have_text(["root", "right"])
     press(page, "Show the branches")
     expect(page.locator(".entry:not([data-active])")).to_have_text(["Userleft"])
-    page.get_by_role("button", name="left").click()
+    page.keyboard.press("ArrowUp")
+    page.keyboard.press("Enter")
     press(page, "Continue from here")
     expect(page.get_by_text("Working.")).to_be_visible()
     site.next_call().say("Went right")
@@ -247,6 +260,9 @@ def test_long_lists_marks_and_branches(start, visit, tmp_path):
 def test_operations(start, visit, tmp_path):
     now = datetime.now(UTC).isoformat()
     store_sessions(tmp_path, {"old": [reply(991, time=now), reply(1991, model="n", time=now), reply(5)]})
+    with in_thread(open_engine(tmp_path, config={})) as engine:
+        stranger = Route(channel="telegram", to="1002")
+        code = Blocking(Pairing(engine.target, "telegram", "default"), engine.token).ask("1002", MARKUP, stranger).code
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         telegram = {"botToken": "1:secret", "apiRoot": f"http://127.0.0.1:{closed.getsockname()[1]}"}
@@ -254,6 +270,14 @@ def test_operations(start, visit, tmp_path):
         page = visit(site.link)
         page.get_by_role("link", name="Operations").click()
         expect(page.get_by_label("Channels")).to_contain_text(re.compile("Telegram.*Last error"))
+    pairing = page.get_by_label("Chat pairing")
+    expect(pairing).to_contain_text(re.compile(f"{re.escape(MARKUP)}.*1002.*{code}"))
+    expect(page.locator(".counter")).to_have_text("1")
+    press(pairing, "Let in")
+    expect(page.locator(".counter")).to_have_count(0)
+    press(pairing, "Revoke")
+    press(page.get_by_role("dialog"), "Revoke")
+    expect(pairing).to_be_hidden()
     expect(page.locator("figcaption strong")).to_have_text(["3K", "$1.00"])
     expect(page.locator("tbody th")).to_have_text(["p/n", "p/m"])
 
@@ -275,6 +299,48 @@ def test_operations(start, visit, tmp_path):
     site.client.call("cron.run", id=job["id"])
     press(page.get_by_label("Background tasks"), "Cancel")
     expect(page.get_by_label("Background tasks").locator(".badge")).to_have_text("cancelled")
+
+
+@pytest.mark.parametrize("storage", ["files", "postgres"])
+def test_a_day_of_searching_commands_and_a_restart(start, visit, request, storage):
+    site = start(
+        {"agents": {"list": [{"id": "main"}, {"id": "ops"}]}},
+        storage == "postgres" and request.getfixturevalue("database_url"),
+    )
+    page, shown = visit(site.link), ".timeline :is(.bubble, .markdown:visible, .note)"
+    say(page, "/whoami")
+    expect(page.locator(".note")).to_be_visible()
+    say(page, f"Where is the ferry? {MARKUP}")
+    site.next_call().part("At the")
+    expect(page.get_by_text("At the")).to_be_visible()
+    site.kill()
+    site.start()
+    site.next_call().say("At the old harbour.")
+    expect(page.get_by_label("Copy")).to_be_visible()
+    say(page, "/queue")
+    day = ["/whoami", "device:", "Where is", "At the old harbour.", "/queue", "steer"]
+    expect(page.locator(shown)).to_have_text([re.compile(each) for each in day])
+    page.reload()
+    expect(page.locator(shown)).to_have_text([re.compile(each) for each in day])
+    choose(page, "Start over")
+    press(page.get_by_role("dialog"), "Start over")
+    expect(page.get_by_text("Start a conversation")).to_be_visible()
+
+    page.keyboard.press("Control+Shift+O")
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("Enter")
+    expect(page.locator(".title small")).to_contain_text("agent:ops:dashboard")
+    page.keyboard.press("Control+k")
+    page.keyboard.type("ferry (")
+    page.keyboard.press("ArrowDown")
+    expect(page.locator(".hit:focus mark")).to_have_text("ferry")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog")).to_contain_text(re.compile(f"{re.escape(MARKUP)}.*old harbour.*began anew"))
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name="main", exact=True)).to_be_visible()
+    page.get_by_role("link", name="Operations").click()
+    expect(page.locator("tbody th")).to_have_text(["fake/m"])
+    expect(page.get_by_role("alert")).to_have_count(0)
 
 
 def test_a_phone_without_web_crypto(start, visit):
@@ -304,6 +370,7 @@ def test_a_phone_without_web_crypto(start, visit):
 RENDERED = {
     "a *b* `<c>` \\* &amp; &#65; &no; 1 < 2": "<p>a <em>b</em> <code>&lt;c&gt;</code> * &amp; A &amp;no; 1 &lt; 2</p>",
     "3. a\n   - b": '<ol start="3"><li><span>a</span><ul><li><span>b</span></li></ul></li></ol>',
+    "a<BR>b<br x>": '<p>a<br>b<span class="plain">&lt;br x&gt;</span></p>',
     "- [x] a": '<ul><li><input type="checkbox" disabled="" checked=""><span>a</span></li></ul>',
     "<div>\n*a*\n</div>": '<p class="plain">&lt;div&gt;\n*a*\n&lt;/div&gt;</p>',
     "[a](data:text/html,b) [c](/d) <JavaScript:e>": "<p>[a](data:text/html,b) [c](/d) &lt;JavaScript:e&gt;</p>",
@@ -340,3 +407,10 @@ def test_markdown_is_the_same_streamed_or_whole(start, visit):
     assert page.evaluate(render, [texts, 3]) == page.evaluate(render, [texts, 1000])
     [deep] = page.evaluate(render, [["> " * 20_000 + "bottom"], 100_000])
     assert "bottom" in deep
+    cells, addresses = (
+        f"{'|a' * 3000}\n{'|-' * 3000}\n" + "|x\n" * 1000,
+        f"[a]: http://e.test/{'x' * 99_000}\n\n" + "[a] " * 2000,
+    )
+    assert page.evaluate(render, [[cells, addresses], 200_000]) == [
+        f'<p class="plain">{text}</p>' for text in (cells, addresses)
+    ]

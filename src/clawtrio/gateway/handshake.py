@@ -173,6 +173,7 @@ def _about(gateway: Gateway, connection_id: str, may_read: bool) -> Json:
             "authMode": gateway.access.secret.mode,
             "sessionDefaults": {
                 "defaultAgentId": agent,
+                "agentIds": list(config.agent_ids) if may_read else [],
                 "mainKey": "main",
                 "mainSessionKey": main_key(agent),
                 "scope": config.session.scope,

@@ -19,7 +19,8 @@ from clawtrio.transcript.texts import read_texts
 from clawtrio.transcript.usage import find_transcripts
 
 NEIGHBOURS: Final = 3
-_FILES_A_STEP: Final = 50
+_FILES_A_STEP: Final = 500
+_LARGE_BYTES: Final = 8 * 2**20
 
 
 def transcripts(config: Config) -> dict[Path, int]:
@@ -44,16 +45,18 @@ class Finder:
         self._indexed: dict[Path, int] = {}
 
     def begin(self, files: dict[Path, int]) -> list[Path]:
-        """Those that have changed since they were indexed."""
+        """Those that have changed since they were indexed. Large ones come last, so as to hold up no others."""
         self._indexed = {file: size for file, size in self._indexed.items() if files.get(file) == size}
-        return [file for file in files if file not in self._indexed]
+        behind = [file for file in files if file not in self._indexed]
+        return sorted(behind, key=lambda file: files[file] > _LARGE_BYTES)
 
     def index_some(self, behind: list[Path], sizes: dict[Path, int]) -> list[Path]:
         """A few megabytes of work. Returns the files that are still behind."""
-        if not self._index.catch_up(step := behind[:_FILES_A_STEP]):
+        step = [file for file in behind[:_FILES_A_STEP] if sizes[file] <= _LARGE_BYTES] or behind[:1]
+        if not self._index.catch_up(step):
             return behind
         self._indexed.update((file, sizes[file]) for file in step)
-        return behind[_FILES_A_STEP:]
+        return behind[len(step) :]
 
     def search(self, query: str, limit: int) -> list[Hit]:
         """In the files that have been indexed."""

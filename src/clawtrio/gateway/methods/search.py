@@ -12,6 +12,7 @@ import trio
 from clawtrio.engine.engine import Engine
 from clawtrio.errors import InvalidRequest
 from clawtrio.gateway.hub import Call, Method
+from clawtrio.gateway.methods.sessions import derived_title
 from clawtrio.gateway.protocol import READ, Json, Limit, Params
 from clawtrio.gateway.transcripts import session_id_of
 from clawtrio.gateway.views import RowViewer
@@ -19,6 +20,7 @@ from clawtrio.storage.rows import SessionRow
 
 if TYPE_CHECKING:
     from clawtrio.gateway.searching import Finder
+    from clawtrio.tools.memory.index import Hit
 
 MAX_RESULTS: Final = 100
 INDEXING_S: Final = 1.0
@@ -61,16 +63,20 @@ class Search:
                     if trio.current_time() >= until_s:
                         break
                 hits = await trio.to_thread.run_sync(finder.search, params.query, min(params.limit, MAX_RESULTS))
-            owners = await self._owners({session_id_of(hit.path.name) for hit in hits})
-            results = [
-                {"sessionKey": row.key, "sessionId": session_id, "messageId": hit.entry_id, "role": hit.role}
-                | {"timestamp": hit.timestamp, "snippet": hit.excerpt, "archived": ".jsonl.reset." in hit.path.name}
-                for hit in hits
-                if (row := owners.get(session_id := session_id_of(hit.path.name)))
-            ]
-            rows = map(RowViewer(self._engine).row, {row.key: row for row in owners.values()}.values())
-            return {"results": results, "sessions": list(rows), "indexing": bool(behind)}
+            return {**await self._results(hits), "indexing": bool(behind)}
         return None
+
+    async def _results(self, hits: list[Hit]) -> Json:
+        owners = await self._owners({session_id_of(hit.path.name) for hit in hits})
+        results = [
+            {"sessionKey": row.key, "sessionId": session_id, "messageId": hit.entry_id, "role": hit.role}
+            | {"timestamp": hit.timestamp, "snippet": hit.excerpt, "archived": ".jsonl.reset." in hit.path.name}
+            for hit in hits
+            if (row := owners.get(session_id := session_id_of(hit.path.name)))
+        ]
+        viewer, rows = RowViewer(self._engine), {row.key: row for row in owners.values()}.values()
+        sessions = [viewer.row(row) | await derived_title(self._engine, row) for row in rows]
+        return {"results": results, "sessions": sessions}
 
     async def _excerpt(self, call: Call, params: Found) -> Json:
         async with self._one_at_a_time:

@@ -38,6 +38,10 @@ class Keyed(Params, frozen=True, kw_only=True):
         return full_key(engine, self.key, self.agent_id)
 
 
+class Describe(Keyed, frozen=True, kw_only=True):
+    include_derived_titles: bool = False
+
+
 class ListSessions(Params, frozen=True):
     limit: Limit = 100
     offset: Count = 0
@@ -136,7 +140,7 @@ async def list_sessions(call: Call, params: ListSessions) -> Json:
     views, read = [viewer.row(row) for row in page.rows], page.rows[:MAX_PREVIEWS]
     if params.include_derived_titles:
         for view, row in zip(views, read, strict=False):
-            view |= present(derivedTitle=await _title(engine, row))
+            view |= await derived_title(engine, row)
     if params.include_last_message:
         for view in views[:MAX_PREVIEWS]:
             if items := await _last_words(engine, view["key"], 4, transcripts.PREVIEW_CHARS):
@@ -154,10 +158,11 @@ async def list_sessions(call: Call, params: ListSessions) -> Json:
     }
 
 
-async def _title(engine: Engine, row: SessionRow) -> str | None:
+async def derived_title(engine: Engine, row: SessionRow) -> Json:
     with suppress(ClawtrioError):
-        return row.label or row.display_name or row.subject or await engine.sessions.read(row, transcripts.first_words)
-    return None
+        name = row.label or row.display_name or row.subject
+        return present(derivedTitle=name or await engine.sessions.read(row, transcripts.first_words))
+    return {}
 
 
 async def _last_words(engine: Engine, key: str, limit: int, max_chars: int) -> list[Json]:
@@ -178,9 +183,10 @@ async def preview(call: Call, params: Preview) -> Json:
     return {"ts": call.engine.clock(), "previews": previews}
 
 
-async def describe(call: Call, params: Keyed) -> Json:
+async def describe(call: Call, params: Describe) -> Json:
     row = await call.engine.sessions.get(params.full(call.engine))
-    return {"session": row and RowViewer(call.engine).details(row.key, row)}
+    title = await derived_title(call.engine, row) if row and params.include_derived_titles else {}
+    return {"session": row and RowViewer(call.engine).details(row.key, row) | title}
 
 
 async def resolve(call: Call, params: Resolve) -> Json:
@@ -305,7 +311,7 @@ METHODS: Final = (
     Method("sessions.messages.unsubscribe", READ, Keyed, unfollow),
     Method("sessions.list", READ, ListSessions, list_sessions),
     Method("sessions.preview", READ, Preview, preview),
-    Method("sessions.describe", READ, Keyed, describe),
+    Method("sessions.describe", READ, Describe, describe),
     Method("sessions.resolve", READ, Resolve, resolve),
     Method("sessions.tree", READ, ShowTree, tree),
     Method("sessions.create", WRITE, Create, create),

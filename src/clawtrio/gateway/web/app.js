@@ -1,5 +1,6 @@
 // Starts the page: takes the token from the address, connects, and shows the gate or the shell.
 
+import { forgetAsides } from "./chat/asides.js";
 import { Outbox } from "./chat/outbox.js";
 import { Connection } from "./connection.js";
 import { h } from "./dom.js";
@@ -32,6 +33,7 @@ async function start() {
     if (identity.deviceId) await connection.call("device.pair.remove", { deviceId: identity.deviceId });
     await Promise.all([vault.identity.clear(), vault.outbox.clear()]);
     sessionStorage.clear();
+    forgetAsides();
     location.replace(location.pathname);
   }
 

@@ -33,7 +33,8 @@ export function shortKey(key) {
 }
 
 export function sessionTitle(row) {
-  return row.label || row.displayName || row.subject || row.derivedTitle || shortKey(row.key);
+  const isMain = /^agent:[^:]+:main$/.test(row.key); // It begins anew again and again, and must stay easy to find.
+  return row.label || row.displayName || row.subject || (!isMain && row.derivedTitle) || shortKey(row.key);
 }
 
 export const chatLink = (key) => `#/chat/${encodeURIComponent(key)}`;

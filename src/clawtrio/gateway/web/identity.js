@@ -2,6 +2,7 @@
 
 const CLIENT = { id: "openclaw-control-ui", mode: "ui", platform: "web", displayName: "Web page" };
 const SCOPES = ["operator.admin"];
+const CAPS = ["tool-events", "lean-events"];
 const ALGORITHM = "Ed25519";
 
 const hex = (bytes) => Array.from(new Uint8Array(bytes), (byte) => byte.toString(16).padStart(2, "0")).join("");
@@ -38,7 +39,7 @@ export class Identity {
   async answer({ nonce, ts }) {
     const token = sessionStorage.getItem("secret") || undefined;
     const deviceToken = await this.#shelf.get("token");
-    const params = { minProtocol: 4, maxProtocol: 4, client: CLIENT, scopes: SCOPES, caps: ["tool-events"] };
+    const params = { minProtocol: 4, maxProtocol: 4, client: CLIENT, scopes: SCOPES, caps: CAPS };
     const keys = await this.#keys();
     if (!keys) return { ...params, auth: { token } };
     const publicKey = await crypto.subtle.exportKey("raw", keys.publicKey);

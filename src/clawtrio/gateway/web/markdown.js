@@ -5,16 +5,38 @@ import { getDefaults, Lexer } from "./vendor/marked.js";
 import { copyButton } from "./widgets.js";
 
 const MAX_INLINE_CHARS = 10_000;
+const MAX_PIECES = 50_000;
+const ADDRESS_CHARS_A_PIECE = 100;
 const OPEN_BLOCKS = 2; // What is still to come can join the last block to the one before it, as in a loose list.
 const LINK_PROTOCOLS = ["http:", "https:", "mailto:"];
 const EMBEDDED_IMAGE = /^data:image\/(png|jpeg|gif|webp);base64,/;
 const ENTITIES = { amp: "&", lt: "<", gt: ">", quot: '"', apos: "'", nbsp: "\u00a0", ndash: "–", mdash: "—" };
 
+/** A few kilobytes can stand for millions of table cells, or for gigabytes of one link's address. */
 class BoundedLexer extends Lexer {
+  #pieces = 0;
+
+  #spend(pieces) {
+    if ((this.#pieces += pieces) > MAX_PIECES) throw new RangeError("Too much to draw.");
+  }
+
+  blockTokens(text, tokens = [], ...rest) {
+    const known = tokens.length;
+    super.blockTokens(text, tokens, ...rest);
+    this.#spend(1 + tokens.length - known);
+    return tokens;
+  }
+
+  inline(text, tokens) {
+    this.#spend(1);
+    return super.inline(text, tokens);
+  }
+
   /** Finding emphasis takes quadratic time at worst, so an enormous paragraph stays plain. */
   inlineTokens(text, tokens = []) {
-    if (text.replace(/;base64,[a-z\d+/=]+/gi, "").length <= MAX_INLINE_CHARS) return super.inlineTokens(text, tokens);
-    tokens.push({ type: "plain", raw: text });
+    if (text.replace(/;base64,[a-z\d+/=]+/gi, "").length <= MAX_INLINE_CHARS) super.inlineTokens(text, tokens);
+    else tokens.push({ type: "plain", raw: text });
+    for (const { href = "" } of tokens) this.#spend(1 + href.length / ADDRESS_CHARS_A_PIECE);
     return tokens;
   }
 }
@@ -39,7 +61,7 @@ export class Markdown {
       this.#draw();
     } catch (error) {
       if (!(error instanceof RangeError || error.name === "InternalError")) throw error;
-      this.#settledChars = 0; // Nested deeper than the stack allows.
+      this.#settledChars = 0; // Too much, or nested deeper than the stack allows.
       this.element.replaceChildren(h("p.plain", text));
     }
   }
@@ -152,7 +174,8 @@ function inline(token) {
       if (EMBEDDED_IMAGE.test(token.href)) return h("img", { src: token.href, alt: token.text });
       return link(token.href, `Image: ${token.text || token.href}`) ?? token.raw;
     default:
-      return h("span.plain", token.raw);
+      // Models write `<br>` in tables, which have no other way to break a line.
+      return /^<br ?\/?>$/i.test(token.raw) ? h("br") : h("span.plain", token.raw);
   }
 }
 

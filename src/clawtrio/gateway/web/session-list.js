@@ -4,8 +4,9 @@ import { Disconnected } from "./connection.js";
 import { h, morph } from "./dom.js";
 import { ago, chatLink, plural, sessionTitle, shortKey } from "./format.js";
 import { icon } from "./icons.js";
+import { MessageSearch } from "./message-search.js";
 import { coalesced } from "./pacing.js";
-import { badge, empty, failure } from "./widgets.js";
+import { badge, empty, failure, reporting } from "./widgets.js";
 
 const ROW_PX = 54;
 const STEP_ROWS = 20;
@@ -14,10 +15,12 @@ const CHANGE_PAUSE_MS = 500;
 
 export class SessionList {
   #connection;
-  #search = h("input", { type: "search", placeholder: "Search sessions", "aria-label": "Search sessions" });
+  #search = h("input", { type: "search", placeholder: "Search", "aria-label": "Search sessions and messages" });
   #caption = h(".caption", { role: "status" });
   #rows = h(".session-rows");
   #scroller = h("nav.session-scroller", { "aria-label": "Sessions", tabindex: -1 }, this.#rows);
+  #messages;
+  #searching = null;
   #page = null;
   #selected = null;
   #asking = new Set();
@@ -26,13 +29,15 @@ export class SessionList {
 
   constructor(connection, signal) {
     this.#connection = connection;
+    this.#messages = new MessageSearch(connection, signal);
+    this.#scroller.append(this.#messages.element);
     connection.on("ready sessions.changed", coalesced(this.#load, CHANGE_PAUSE_MS), signal);
     this.#scroller.onscroll = () => this.#offset() !== this.#page?.offset && this.#load();
     this.#search.oninput = () => {
       this.#scroller.scrollTop = 0;
-      this.#load();
+      this.#searching = { names: this.#load(), messages: this.#messages.find(this.#search.value.trim()) };
     };
-    this.element.onkeydown = (event) => this.#onKey(event);
+    this.element.onkeydown = reporting((event) => this.#onKey(event));
     const ageing = setInterval(() => this.#draw(), 60_000);
     signal.addEventListener("abort", () => clearInterval(ageing));
   }
@@ -70,12 +75,12 @@ export class SessionList {
   #draw() {
     if (!this.#page) return;
     const { sessions, totalCount, offset, search } = this.#page;
-    const nothing = search
-      ? empty("No session matches", "The search covers names and keys.")
-      : empty("No sessions yet", "Your conversations will be listed here.");
-    morph(this.#caption, totalCount > 0 && plural(totalCount, "session"));
+    const nothing = !search && empty("No sessions yet", "Your conversations will be listed here.");
+    morph(this.#caption, totalCount ? plural(totalCount, "session") : search && "No session’s name matches");
     this.#rows.style.height = totalCount ? `${totalCount * ROW_PX}px` : "";
     morph(this.#rows, totalCount ? sessions.map((row, index) => this.#row(row, offset + index)) : nothing);
+    // Tab stops once in the list, and the arrows move within it.
+    (this.#rows.querySelector("[aria-current]") ?? this.#rows.querySelector("a"))?.setAttribute("tabindex", 0);
   }
 
   #row(row, index) {
@@ -85,19 +90,27 @@ export class SessionList {
     const details = [row.updatedAt && ago(row.updatedAt), title !== shortKey(key) && shortKey(key)];
     return h(
       "a.session",
-      { href: chatLink(key), "data-key": key, "aria-current": key === this.#selected && "page", style },
+      { href: chatLink(key), tabindex: -1, "data-key": key, "aria-current": key === this.#selected && "page", style },
       h("span.session-title", { dir: "auto" }, title),
       this.#asking.has(key) ? badge("Asks", "warn") : row.hasActiveRun && h("span.spinner", { title: "Running" }),
       h("small", details.filter(Boolean).join(" · ")),
     );
   }
 
-  #onKey(event) {
-    const [inSearch, first] = [event.target === this.#search, this.#rows.querySelector("a")];
-    if (event.key === "ArrowDown") (inSearch ? first : event.target.nextElementSibling)?.focus();
-    else if (event.key === "ArrowUp") (event.target.previousElementSibling ?? this.#search).focus();
-    else if (event.key === "Enter" && inSearch) first?.click();
-    else return;
+  async #onKey(event) {
+    const stops = () => [this.#search, ...this.#scroller.querySelectorAll(".session, .hit")];
+    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    const inSearch = event.target === this.#search;
+    if (event.isComposing || !(step || (inSearch && event.key === "Enter"))) return;
     event.preventDefault();
+    if (inSearch) {
+      // What is listed may still be the answer to an earlier search.
+      const searching = this.#searching;
+      await searching?.names;
+      if (!stops()[1]) await searching?.messages;
+      if (searching !== this.#searching || document.activeElement !== this.#search) return;
+    }
+    if (step) stops()[stops().indexOf(event.target) + step]?.focus();
+    else stops()[1]?.click();
   }
 }

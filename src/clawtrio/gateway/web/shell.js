@@ -9,10 +9,13 @@ import { OperationsView } from "./operations/view.js";
 import { coalesced } from "./pacing.js";
 import { SessionList } from "./session-list.js";
 import { switchTheme } from "./theme.js";
-import { ask, button, iconButton } from "./widgets.js";
+import { setTitle } from "./title.js";
+import { ask, button, iconButton, reporting } from "./widgets.js";
 
 const OPERATIONS = "#/operations";
 const REQUESTS = "exec.approval.requested exec.approval.resolved device.pair.requested device.pair.resolved";
+const REQUEST_LISTS = ["exec.approval.list", "device.pair.list", "channels.pairing.list"];
+const RECOUNT_MS = 30_000; // No event tells of a request from a chat, or of one that has expired.
 
 export class Shell {
   #app;
@@ -28,20 +31,19 @@ export class Shell {
   constructor(app, parent) {
     const { connection } = app;
     const { signal } = this.#life;
-    this.#app = { ...app, draftFiles: new Map(), menuButton: () => this.#menuButton() };
+    const countRequests = coalesced(() => this.#countRequests());
+    this.#app = { ...app, countRequests, draftFiles: new Map(), menuButton: () => this.#menuButton() };
     this.#sessions = new SessionList(connection, signal);
     const scrim = h(".scrim", { onclick: () => this.#showSidebar(false) });
     this.#element = h(".shell", this.#sidebar(), scrim, h("main", this.#banner, this.#stage));
     parent.replaceChildren(this.#element);
 
     connection.on("state", () => this.#showState(), signal);
-    connection.on(
-      `ready ${REQUESTS}`,
-      coalesced(() => this.#countRequests()),
-      signal,
-    );
+    connection.on(`ready ${REQUESTS}`, countRequests, signal);
+    const recounting = setInterval(countRequests, RECOUNT_MS);
+    signal.addEventListener("abort", () => clearInterval(recounting));
     addEventListener("hashchange", () => this.#route(), { signal });
-    addEventListener("keydown", (event) => this.#onKey(event), { signal });
+    addEventListener("keydown", reporting((event) => this.#onKey(event)), { signal });
     morph(this.#operations, icon("pulse"), "Operations");
     this.#route();
   }
@@ -49,7 +51,7 @@ export class Shell {
   close() {
     this.#life.abort();
     this.#viewLife.abort();
-    document.title = "clawtrio";
+    setTitle({ name: "", waiting: 0 });
     document.querySelector("dialog")?.close();
   }
 
@@ -61,7 +63,7 @@ export class Shell {
     const hasSignIn = this.#app.connection.hello.snapshot.authMode !== "none";
     return h(
       "aside.sidebar",
-      { onclick: ({ target }) => target.closest("a") && this.#showSidebar(false) },
+      { onclick: ({ target }) => target.closest("a") && this.#showView() },
       h(".brand", h("img", { src: "web/icon.svg", alt: "" }), "clawtrio"),
       button([icon("plus"), "New chat"], () => this.#newChat()),
       this.#sessions.element,
@@ -87,9 +89,12 @@ export class Shell {
   }
 
   /** The session comes to exist with its first message. */
-  #newChat() {
-    const { defaultAgentId } = this.#app.connection.hello.snapshot.sessionDefaults;
-    location.hash = chatLink(`agent:${defaultAgentId}:dashboard:${randomId(4)}`);
+  async #newChat() {
+    const { defaultAgentId, agentIds } = this.#app.connection.hello.snapshot.sessionDefaults;
+    const options = agentIds.map((id) => h("option", { selected: id === defaultAgentId }, id));
+    const field = h("select", options);
+    if (agentIds.length > 1 && !(await ask("New chat", h("label", "Agent", field), "Begin"))) return;
+    location.hash = chatLink(`agent:${field.value}:dashboard:${randomId(4)}`);
   }
 
   #route() {
@@ -102,6 +107,10 @@ export class Shell {
     this.#stage.replaceChildren(this.#view.element);
     this.#sessions.select(key);
     this.#operations.ariaCurrent = key ? null : "page";
+    this.#showView();
+  }
+
+  #showView() {
     this.#showSidebar(false);
     // On a phone, focus would bring up a keyboard over what the user came to read.
     if (matchMedia("(hover: hover)").matches) this.#view.focus();
@@ -115,9 +124,10 @@ export class Shell {
   }
 
   async #countRequests() {
-    const calls = ["exec.approval.list", "device.pair.list"].map((method) => this.#app.connection.call(method));
-    const [commands, devices] = (await Promise.allSettled(calls)).map((result) => result.value);
-    const waiting = (commands?.length ?? 0) + (devices?.pending.length ?? 0);
+    const calls = REQUEST_LISTS.map((method) => this.#app.connection.call(method));
+    const [commands, devices, chats] = (await Promise.allSettled(calls)).map((result) => result.value);
+    const waiting = (commands?.length ?? 0) + (devices?.pending.length ?? 0) + (chats?.requests.length ?? 0);
+    setTitle({ waiting });
     const counter = waiting > 0 && h("span.counter", { title: "Waiting for your approval" }, waiting);
     morph(this.#operations, icon("pulse"), "Operations", counter);
     this.#sessions.markAsking(new Set(commands?.map((each) => each.request.sessionKey)));

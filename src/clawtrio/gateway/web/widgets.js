@@ -74,7 +74,12 @@ export function ask(title, content, verb, look = ".primary") {
   const cancel = button("Cancel", () => dialog.close());
   const form = h("form", content, h("footer", cancel, h(`button.button${look}`, verb)));
   const dialog = openDialog(title, form);
-  (form.querySelector("input") ?? cancel).focus();
+  form.onkeydown = (event) => {
+    if (event.key !== "Enter" || event.target.tagName !== "SELECT") return;
+    event.preventDefault();
+    form.requestSubmit();
+  };
+  (form.querySelector("input, select") ?? cancel).focus();
   return new Promise((resolve) => {
     dialog.addEventListener("close", () => resolve(false));
     form.onsubmit = (event) => {

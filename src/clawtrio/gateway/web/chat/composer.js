@@ -1,6 +1,6 @@
 // Where a message is written: its text, its files, and the list of commands.
 
-import { h, morph } from "../dom.js";
+import { h } from "../dom.js";
 import { iconButton, reporting } from "../widgets.js";
 import { attachmentView } from "./waiting.js";
 
@@ -22,7 +22,7 @@ export class Composer {
   #send = iconButton("send", "Send", () => this.#submit(), ".send");
 
   /** `actions` are `send(text, files)` and `stop()`. A draft outlives the composer, and its text a reload too. */
-  constructor({ connection, draftFiles }, key, actions) {
+  constructor({ connection, draftFiles }, key, actions, signal) {
     this.#key = key;
     this.#draftFiles = draftFiles;
     this.#actions = actions;
@@ -38,10 +38,9 @@ export class Composer {
       if (!event.clipboardData.getData("text/plain")) return this.attach(event.clipboardData.files);
     });
     this.#picker.onchange = reporting(() => this.attach(this.#picker.files).finally(() => (this.#picker.value = "")));
-    connection.call("commands.list").then(
-      ({ commands }) => (this.#commands = commands),
-      () => {},
-    );
+    this.#learnCommands(connection);
+    connection.on("ready", () => this.#learnCommands(connection), signal);
+    this.#drawFiles();
     this.setRunning(false);
     queueMicrotask(() => this.#changed()); // By then the field is in the document, and can be measured.
   }
@@ -71,9 +70,22 @@ export class Composer {
     }
   }
 
+  async #learnCommands(connection) {
+    const { commands } = await connection.call("commands.list").catch(() => ({}));
+    if (!commands || this.#commands.length) return;
+    this.#commands = commands;
+    if (this.element.isConnected) this.#changed();
+  }
+
+  /** Not at every key: an image's address takes megabytes. */
+  #drawFiles() {
+    this.#tray.replaceChildren(...this.#files.map((file) => this.#chip(file)));
+  }
+
   #write(text, files = this.#files) {
     this.#field.value = text;
     this.#draftFiles.set(this.#key, files);
+    this.#drawFiles();
     this.#changed();
     this.focus();
   }
@@ -95,10 +107,6 @@ export class Composer {
     this.#field.style.height = "auto";
     this.#field.style.height = `${this.#field.scrollHeight}px`;
     this.#send.disabled = !text.trim() && !this.#files.length;
-    morph(
-      this.#tray,
-      this.#files.map((file) => this.#chip(file)),
-    );
     const typed = /^\/\S*$/.test(text) && text.toLowerCase();
     this.#offer(
       this.#commands.filter(({ textAliases }) => typed && textAliases.some((name) => name.startsWith(typed))),

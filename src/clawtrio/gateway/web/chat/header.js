@@ -2,6 +2,7 @@
 
 import { h, morph } from "../dom.js";
 import { chatLink, count, sessionTitle, shortKey } from "../format.js";
+import { setTitle } from "../title.js";
 import { ask, button, iconButton, toast } from "../widgets.js";
 import { openTree } from "./tree.js";
 
@@ -11,6 +12,7 @@ export class Header {
   #connection;
   #key;
   #info = {};
+  #firstWords = {};
   #title = h(".title");
   #gauge = h("div");
 
@@ -34,11 +36,21 @@ export class Header {
 
   show(info) {
     this.#info = info;
-    const title = isUnnamed(info) ? "New chat" : sessionTitle(info);
+    const { sessionId, derivedTitle } = this.#firstWords;
+    if (info.sessionId !== sessionId) this.#learnFirstWords(info.sessionId);
+    const title = isUnnamed(info) ? "New chat" : sessionTitle({ ...info, derivedTitle });
     const details = [title !== shortKey(info.key) && shortKey(info.key), info.model && modelOf(info)];
-    document.title = `${title} · clawtrio`;
+    setTitle({ name: title });
     morph(this.#title, h("h1", { dir: "auto" }, title), h("small", details.filter(Boolean).join(" · ")));
     morph(this.#gauge, info.contextTokens > 0 && gauge(info));
+  }
+
+  /** The list calls a session without a name by its first words. */
+  async #learnFirstWords(sessionId) {
+    this.#firstWords = { sessionId };
+    const { session } = await this.#call("sessions.describe", { includeDerivedTitles: true }).catch(() => ({}));
+    this.#firstWords.derivedTitle = session?.derivedTitle;
+    if (this.element.isConnected) this.show(this.#info);
   }
 
   #call(method, params) {

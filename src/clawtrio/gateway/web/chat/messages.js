@@ -8,6 +8,11 @@ import { copyButton, openDialog } from "../widgets.js";
 
 const SUMMARY_CHARS = 200;
 const MAX_PROGRESS_CHARS = 20_000;
+/** Of messages that have the user's role, but that no person wrote. */
+const ORIGINS = new Map([
+  ["inter_session", "Message from another session"],
+  ["internal_system", "Message from a background job"],
+]);
 
 export const entryId = (message) => message.__openclaw.id;
 
@@ -37,7 +42,7 @@ export function userBubble(text, pictures, title) {
   return [pictures.length > 0 && h(".pictures", pictures), text && h(".bubble", { dir: "auto", title }, text)];
 }
 
-export function note(text) {
+function note(text) {
   return h(".note", { dir: "auto" }, text);
 }
 
@@ -90,16 +95,33 @@ class ToolCard {
 export class Stretch {
   element = h(".stretch");
   cards = new Map();
+  #asides;
+
+  constructor(asides = []) {
+    this.#asides = asides;
+  }
 
   /** `streamed` is the Markdown of the reply so far, which the message that completes it takes over. */
   add(message, streamed) {
     const node = this.#draw(message, streamed);
     if (node) this.element.append(node);
+    this.addAsidesAfter(entryId(message));
+  }
+
+  addAsidesAfter(id) {
+    for (const aside of this.#asides) if (aside.after === id) this.addAside(aside);
+  }
+
+  addAside({ command, text }) {
+    this.element.append(h("div", command && h("article.user", userBubble(command, [])), text && note(text)));
   }
 
   #draw(message, streamed) {
     switch (message.role) {
       case "user":
+        if (ORIGINS.has(message.provenance?.kind)) {
+          return fold(".mark", ORIGINS.get(message.provenance.kind), () => note(textOf(message)));
+        }
         return h("article.user", userBubble(textOf(message), picturesOf(message), moment(message.timestamp)));
       case "assistant":
         return this.#answer(message, streamed);

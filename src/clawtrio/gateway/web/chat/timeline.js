@@ -5,6 +5,7 @@
 
 import { h } from "../dom.js";
 import { failure, iconButton } from "../widgets.js";
+import { asidesOf, keepAside } from "./asides.js";
 import { entryId, Stretch } from "./messages.js";
 
 const NEAR_PX = 2000;
@@ -61,17 +62,17 @@ export class Timeline {
   }
 
   /** Begin again from the latest page. */
-  reset({ messages, before }, streamed) {
+  reset(page, streamed) {
     const stale = this.#latest.element;
     this.#watcher.disconnect();
     this.#nearPages.clear();
     this.#pages.replaceChildren();
-    this.#latest = new Stretch();
+    this.#latest = stretchFor(page);
     this.messages = [];
-    this.#append(messages, streamed);
+    this.#append(page.messages, streamed);
     stale.replaceWith(this.#latest.element);
     this.goToEnd();
-    this.#awaitOlder(before);
+    this.#awaitOlder(page.before);
   }
 
   /** Add what is new in the latest page. False if the page does not join on to what is shown. */
@@ -83,9 +84,10 @@ export class Timeline {
     return true;
   }
 
-  /** For what is no part of the transcript, such as the answer to a command. */
-  addAside(...elements) {
-    this.#latest.element.append(...elements);
+  addAside(aside, { sessionKey, sessionId }) {
+    const last = this.messages.at(-1);
+    keepAside({ ...aside, sessionKey, sessionId, after: last && entryId(last) });
+    this.#latest.addAside(aside);
   }
 
   #append(messages, streamed) {
@@ -129,13 +131,13 @@ export class Timeline {
     const [cursor, latest] = [this.#before, this.#latest];
     this.#watcher.unobserve(this.#top);
     try {
-      const { messages, before } = await this.#fetchPage(cursor);
+      const older = await this.#fetchPage(cursor);
       if (latest !== this.#latest) return;
-      const page = h(".page", drawn(messages));
+      const page = h(".page", drawn(older));
       this.#cursors.set(page, cursor);
       this.#keepingPlace(() => {
         this.#pages.prepend(page);
-        this.#awaitOlder(before);
+        this.#awaitOlder(older.before);
       });
       this.#watcher.observe(page);
     } catch (error) {
@@ -146,10 +148,10 @@ export class Timeline {
 
   async #refill(page) {
     try {
-      const { messages } = await this.#fetchPage(this.#cursors.get(page));
+      const older = await this.#fetchPage(this.#cursors.get(page));
       if (!this.#nearPages.has(page)) return;
       this.#resize(page, () => {
-        page.replaceChildren(drawn(messages));
+        page.replaceChildren(drawn(older));
         page.style.height = "";
       });
     } catch (error) {
@@ -171,8 +173,14 @@ export class Timeline {
   }
 }
 
-function drawn(messages) {
-  const stretch = new Stretch();
-  for (const message of messages) stretch.add(message);
+function stretchFor(page) {
+  const stretch = new Stretch(asidesOf(page));
+  if (!page.before) stretch.addAsidesAfter(undefined);
+  return stretch;
+}
+
+function drawn(page) {
+  const stretch = stretchFor(page);
+  for (const message of page.messages) stretch.add(message);
   return stretch.element;
 }

@@ -42,6 +42,15 @@ export async function openTree(connection, key, exists) {
   let chosen = null;
   const [list, footer] = [h(".tree"), h("footer")];
 
+  // Tab stops once in the list, and the arrows move within it.
+  const tabStop = () => list.querySelector("[aria-pressed=true]") ?? list.querySelector(".entry:last-child");
+  list.onkeydown = (event) => {
+    const { key: pressed, target } = event;
+    const next = { ArrowDown: target.nextElementSibling, ArrowUp: target.previousElementSibling }[pressed];
+    if (next) event.preventDefault();
+    next?.focus();
+  };
+
   const act = (method, then) => async () => {
     const entryId = chosen;
     morph(footer, h("p.status", h("span.spinner"), "Working. A running turn ends first."));
@@ -61,14 +70,15 @@ export async function openTree(connection, key, exists) {
   }
 
   function row({ id, depth, active, role, type, preview, timestamp }) {
-    const choose = () => {
+    const onclick = ({ currentTarget }) => {
       chosen = id;
       draw();
+      currentTarget.scrollIntoView({ block: "nearest" }); // The footer may have grown over it.
     };
     const style = { "--depth": Math.min(depth, MAX_INDENT) };
     return h(
       "button.entry",
-      { "data-key": id, "data-active": active, "aria-pressed": String(id === chosen), style, onclick: choose },
+      { "data-key": id, "data-active": active, "aria-pressed": String(id === chosen), tabindex: -1, style, onclick },
       h("strong", { title: moment(timestamp) }, KINDS[role] ?? role ?? type),
       h("span.clipped", { dir: "auto" }, preview || (role === "assistant" && "Calls a tool")),
       id === tree.leafId && badge("Now", "good"),
@@ -79,6 +89,7 @@ export async function openTree(connection, key, exists) {
     const rows = laidOut(tree.entries).filter((entry) => entry.role);
     const earlier = tree.hasMore && limit < MOST_ENTRIES && button("Show earlier entries", showEarlier, ".small");
     morph(list, earlier, rows.length ? rows.map(row) : empty("Nothing here yet", "Send a message first."));
+    tabStop()?.setAttribute("tabindex", 0);
     const actions = [
       button(
         "Fork into a new session",
@@ -92,4 +103,5 @@ export async function openTree(connection, key, exists) {
   draw();
   const dialog = openDialog("Branches", [list, footer], ".wide");
   list.scrollTop = list.scrollHeight;
+  tabStop()?.focus();
 }

@@ -13,7 +13,7 @@ import { empty, failure, reporting } from "../widgets.js";
 import { Composer } from "./composer.js";
 import { Header, isUnnamed } from "./header.js";
 import { isMessageOf, LiveReply } from "./live-reply.js";
-import { note, textOf, userBubble } from "./messages.js";
+import { textOf } from "./messages.js";
 import { Timeline } from "./timeline.js";
 import { outgoing, queue, whyUnanswered } from "./waiting.js";
 
@@ -54,9 +54,9 @@ export class ChatView {
     this.#signal = signal;
     this.#header = new Header(app, key);
     const below = [this.#reply.element, this.#unsent, this.#status];
-    this.#timeline = new Timeline((before) => this.#history(PAGE_MESSAGES, before), below, signal);
+    this.#timeline = new Timeline((before) => this.#olderPage(before), below, signal);
     const stop = () => this.#abort(this.#running.runId);
-    this.#composer = new Composer(app, key, { send: (text, files) => this.#send(text, files), stop });
+    this.#composer = new Composer(app, key, { send: (text, files) => this.#send(text, files), stop }, signal);
     const dock = h(".dock", h(".column", this.#requests, this.#composer.element));
     this.element = h(".view", this.#header.element, this.#timeline.element, dock, this.#announcer);
     this.#takeDroppedFiles();
@@ -91,7 +91,7 @@ export class ChatView {
 
   #onChat({ runId, state, message = {}, noticeFor }) {
     if (state === "delta") return this.#reply.write(runId, textOf(message));
-    if (noticeFor !== undefined) this.#notices.push(textOf(message));
+    if (noticeFor !== undefined) this.#notices.push({ id: runId, text: textOf(message) });
     else this.#announcer.replaceChildren(ENDINGS[state]);
     this.#steered.delete(runId);
     this.#refresh();
@@ -128,6 +128,16 @@ export class ChatView {
     return this.#connection.call("chat.history", { sessionKey: this.#key, limit, before, ...shape });
   }
 
+  async #olderPage(before) {
+    try {
+      return await this.#history(PAGE_MESSAGES, before);
+    } catch (error) {
+      if (!(error instanceof Disconnected)) throw error;
+      await new Promise((resolve) => this.#connection.on("ready", resolve, this.#signal));
+      return this.#olderPage(before);
+    }
+  }
+
   #refresh() {
     this.#changes++;
     this.#draw();
@@ -150,7 +160,7 @@ export class ChatView {
     const [timeline, reply, changes] = [this.#timeline, this.#reply, this.#changes];
     const isLong = timeline.messages.length > MAX_LATEST_MESSAGES && timeline.isAtEnd;
     let state = this.#state && !isLong ? await this.#history(CATCH_UP_MESSAGES) : null;
-    if (!state || !timeline.extend(state, reply.markdown)) {
+    if (!state || state.sessionId !== this.#state.sessionId || !timeline.extend(state, reply.markdown)) {
       state = await this.#history(PAGE_MESSAGES);
       timeline.reset(state, reply.markdown);
     }
@@ -161,8 +171,9 @@ export class ChatView {
     const isEarly = changes !== this.#changes && !state.inFlightRun && reply.holdsText;
     if (!isEarly) reply.align(state.inFlightRun, timeline.messages);
     // The notice that tells other clients how to answer an approval would only repeat its card.
-    const notices = this.#notices.splice(0).filter((text) => !state.approvals.some(({ id }) => text.includes(id)));
-    timeline.addAside(...notices.map(note));
+    for (const notice of this.#notices.splice(0)) {
+      if (!state.approvals.some(({ id }) => notice.text.includes(id))) timeline.addAside(notice, state);
+    }
     this.#header.show(state.sessionInfo);
     this.#draw();
   }
@@ -179,7 +190,7 @@ export class ChatView {
       const outcome = turn?.outcome ?? { status: "silent" }; // So old that its outcome has expired.
       const wentWell = outcome.status === "answered" || outcome.status === "silent";
       if (wentWell && outcome.command) {
-        this.#timeline.addAside(h("article.user", userBubble(message.text, [])), outcome.text && note(outcome.text));
+        this.#timeline.addAside({ id: message.id, command: message.text, text: outcome.text }, this.#state);
       }
       if (wentWell || this.#isStored(message)) this.#outbox.remove(message.id);
       else this.#outbox.fail(message, whyUnanswered(outcome));
@@ -215,6 +226,8 @@ export class ChatView {
     const approvals = (this.#state?.approvals ?? []).map((approval) => approvalCard(this.#connection, approval));
     const queued = this.#pending.filter((turn) => turn.phase === "queued");
 
+    const focused = document.activeElement;
+    const hadFocus = this.element?.contains(focused);
     morph(
       this.#unsent,
       unsent.map((message) => outgoing(message, isReady, actions)),
@@ -223,6 +236,8 @@ export class ChatView {
     morph(this.#status, this.#statusLine(unsent.length + queued.length));
     this.#composer.setRunning(Boolean(running));
     for (const card of this.#timeline.cards.values()) card.setRunning(Boolean(running));
+    // A button that has done its work is gone, and would leave a keyboard's user nowhere.
+    if (hadFocus && !focused.checkVisibility() && matchMedia("(hover: hover)").matches) this.focus();
   }
 
   #statusLine(waiting) {

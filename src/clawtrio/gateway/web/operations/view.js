@@ -3,14 +3,17 @@
 import { Disconnected } from "../connection.js";
 import { h, morph } from "../dom.js";
 import { coalesced } from "../pacing.js";
+import { setTitle } from "../title.js";
 import { failure } from "../widgets.js";
 import { approvals, devices } from "./access.js";
 import { lanes } from "./lanes.js";
+import { chatPairing } from "./pairing.js";
 import { channels, cronJobs, tasks } from "./services.js";
 import { usage } from "./usage.js";
 
-// A panel is `{title, method, params, everyMs, events, draw(response)}`. One that draws nothing is hidden.
-const PANELS = [approvals, lanes, usage, tasks, cronJobs, channels, devices];
+// A panel is `{title, method, params, everyMs, events, draw(response)}`. One that draws nothing is hidden, and so is
+// one that `isOptional` while the gateway refuses its question.
+const PANELS = [approvals, chatPairing, lanes, usage, tasks, cronJobs, channels, devices];
 const EVENT_PAUSE_MS = 200;
 
 export class OperationsView {
@@ -27,7 +30,7 @@ export class OperationsView {
       ),
     );
     this.element = h(".view", header, this.#scroller);
-    document.title = "Operations · clawtrio";
+    setTitle({ name: "Operations" });
   }
 
   focus() {
@@ -35,7 +38,7 @@ export class OperationsView {
   }
 }
 
-function mount(describe, { connection, identity }, signal) {
+function mount(describe, { connection, identity, countRequests }, signal) {
   let response;
   const body = h(".panel-body", h(".empty", h("span.spinner", { title: "Loading" })));
 
@@ -55,14 +58,17 @@ function mount(describe, { connection, identity }, signal) {
       response = await connection.call(panel.method, panel.params);
       redraw();
     } catch (error) {
-      if (!(error instanceof Disconnected)) morph(body, failure("This did not load", error, load));
+      if (error instanceof Disconnected) return;
+      section.hidden = Boolean(panel.isOptional) && error.code === "INVALID_REQUEST";
+      morph(body, failure("This did not load", error, load));
     }
   }, EVENT_PAUSE_MS);
 
   /** An event handler that calls a method, and then shows its effect. */
-  const act = (method, params) => () => connection.call(method, params).finally(load);
+  const act = (method, params) => () => connection.call(method, params).finally(() => [load(), countRequests()]);
   const panel = describe({ connection, identity, signal, redraw, act });
   const section = h("section.panel", { "aria-label": panel.title }, h("h2", panel.title), body);
+  section.hidden = Boolean(panel.isOptional);
   const timer = setInterval(load, panel.everyMs);
   signal.addEventListener("abort", () => clearInterval(timer));
   document.addEventListener("visibilitychange", load, { signal });
