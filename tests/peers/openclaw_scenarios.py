@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -79,6 +80,42 @@ async def commands(gateway, model, openclaw, env):
     if "2026.7" in openclaw:  # It reads the store's file, which later versions no longer know.
         listed = json.loads(await run("sessions", "--json", "--store", str(gateway.sessions / "sessions.json")))
         assert {row["key"] for row in listed["sessions"]} == {MAIN, "agent:main:x"}
+
+
+async def bridge(gateway, model, openclaw, env):
+    """`openclaw mcp serve` follows conversations by `session.message`, and reads them with `sessions.get`."""
+    command = [openclaw, "mcp", "serve", "--url", f"ws://127.0.0.1:{gateway.port}", "--token", TOKEN]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    server = await trio.lowlevel.open_process(command, env=env, cwd=env["HOME"], **pipes)
+
+    async def ask(method, **params):
+        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        await server.stdin.send_all(json.dumps(request).encode() + b"\n")
+        line = b""
+        with trio.fail_after(90):
+            while not line.endswith(b"\n"):
+                line += await server.stdout.receive_some()
+        return json.loads(line)["result"]
+
+    async def use(name, **arguments):
+        return (await ask("tools/call", name=name, arguments=arguments))["structuredContent"]
+
+    try:
+        about = {"name": "test", "version": "1"}
+        await ask("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=about)
+        await use("conversations_list")
+        model.script = lambda call: call.say("pong")
+        async with open_client(gateway.port) as client:
+            await client.call("chat.send", sessionKey=MAIN, message="ping", idempotencyKey="r")
+        heard = [(await use("events_wait", after_cursor=cursor, timeout_ms=20_000))["event"] for cursor in (0, 1)]
+        assert [event["role"] for event in heard] == ["user", "assistant"]
+        assert heard[1]["text"] == "pong"
+        rows = (await use("messages_read", session_key=MAIN))["messages"]
+        assert [row["__openclaw"]["id"] for row in rows] == [event["messageId"] for event in heard]
+    finally:
+        await server.stdin.aclose()
+        server.terminate()
+        await server.wait()
 
 
 async def conversation(gateway, model, tui):
@@ -185,8 +222,8 @@ async def main(scenario, command, openclaw, scratch):
         gateway.configure({"tools": {"exec": {"ask": "always"}}})
         try:
             await gateway.start()
-            if scenario == "commands":
-                await commands(gateway, model, openclaw, env)
+            if without_tui := {"commands": commands, "bridge": bridge}.get(scenario):
+                await without_tui(gateway, model, openclaw, env)
             else:
                 tui = Screen([openclaw, "tui", "--url", f"ws://127.0.0.1:{gateway.port}", "--token", TOKEN], env)
                 try:

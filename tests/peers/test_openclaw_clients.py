@@ -24,7 +24,7 @@ def openclaw(request):
     return subprocess.check_output([RIG, "peer", request.param], text=True).strip()
 
 
-@pytest.mark.parametrize("scenario", ["commands", "conversation", "slash_commands"])
+@pytest.mark.parametrize("scenario", ["commands", "bridge", "conversation", "slash_commands"])
 def test_openclaws_clients(openclaw, scenario):
     script = Path(__file__).with_name("openclaw_scenarios.py")
     command = [RIG, "python", script, scenario, f"{sys.executable} -m clawtrio", openclaw]
