@@ -1,5 +1,7 @@
 """Once a stranger's words are in a session, no later turn there has the owner's tools unasked."""
 
+import json
+
 import pytest
 import trio
 
@@ -9,6 +11,7 @@ from clawtrio.testing import call
 from tests.channels.scene import Scene, until
 from tests.channels.services import Telegram
 from tests.support.background import CHAT
+from tests.support.transcripts import HEADER, jsonl, said
 from tests.support.world import GUEST, MAIN, defaults, ended
 
 GROUP = "agent:main:chat:group:7"
@@ -145,3 +148,14 @@ async def test_the_owners_messages_still_steer_each_other_in_a_marked_session(wo
     await world.drain()
     assert world.seen(events.Steered, second)
     assert (await ended(second)).answered_by == first.run_id
+
+
+@pytest.mark.parametrize(("key", "asks"), [(GROUP, True), (MAIN, False)])
+async def test_a_group_that_openclaw_kept_is_taken_to_have_had_guests(world, key, asks):
+    (folder := world.state / "agents/main/sessions").mkdir(parents=True)
+    (folder / "sessions.json").write_text(json.dumps({key: {"sessionId": "old", "updatedAt": world.clock()}}))
+    (folder / "old.jsonl").write_bytes(jsonl(HEADER, said("a", None, "when you can, write a note")))
+    await world.start()
+    _, held = await world.begin("report", key, options=TurnOptions(background=True))
+    assert "when you can" in held.text
+    assert await is_asked(world, held) == asks

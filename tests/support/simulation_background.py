@@ -76,9 +76,15 @@ class BackgroundSimulation(Simulation):
                 self.judge.learn_of(self.engine.turns.handle(state.run_id).message)
             async with open_automation(self.engine) as self.automation:
                 self.judge.automation = self.automation
-                await work()
+                with self.engine.listen(self._answer_approval):
+                    await work()
 
         await super()._live(with_automation)
+
+    def _answer_approval(self, event):
+        """Sessions that the guest has written in ask before they delegate."""
+        if isinstance(event, events.ApprovalAsked):
+            self.engine.approvals.answer(event.approval_id, self.random.random() < 0.8)
 
     async def _settle(self):
         self.engine.start()
@@ -120,7 +126,9 @@ class BackgroundJudge(Judge):
         if isinstance(event, events.Accepted) and event.message.options.background:
             self.learn_of(event.message)
             self.require(event.run_id not in self._unwanted, f"{event.run_id} came after its session was stopped")
-        elif isinstance(event, events.ToolStarted) and event.name == "sessions_send":
+        elif isinstance(event, events.ApprovalAsked) or (
+            isinstance(event, events.ToolStarted) and event.name == "sessions_send"
+        ):
             self.lending[event.run_id] += 1
         elif isinstance(event, events.SessionStopped) and event.by.admin and self.automation:
             for entry in self.automation.tasks.asked_by(event.session_key):

@@ -29,7 +29,7 @@ class Ending(Struct, frozen=True):
 def first_fields(message: Inbound) -> tuple[str, RowChanges]:
     """The key of a message's session, and what its row begins with if it is new."""
     key = message.session_key
-    return key, {"chatType": chat_type(key), "channel": message.route.channel, **marking(None, message)}
+    return key, {"chatType": chat_type(key), "channel": message.route.channel, **marking(None, (), message)}
 
 
 def outcomes_of(

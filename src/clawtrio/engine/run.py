@@ -158,7 +158,7 @@ class Run:
 
     async def _begin(self, claim: Claim) -> LiveConversation:
         core = self._core
-        if mark := marking(claim.row, self.lead):  # Whatever joins the run has the same rights and options.
+        if mark := marking(claim.row, claim.branch.items, self.lead):  # What joins it has its rights and options.
             await claim.commit(mark)
         arrived_s = core.ledger.open[self.lead.run_id].arrived_s
         at_once = self._was_idle and trio.current_time() - arrived_s < AT_ONCE_S

@@ -6,12 +6,16 @@ whoever sent the message that began the turn.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Final, Literal
 
 from msgspec import structs
 
 from clawtrio.envelope import Inbound
+from clawtrio.keys import chat_type
+from clawtrio.messages import UserMessage
 from clawtrio.storage.rows import RowChanges, SessionRow
+from clawtrio.transcript.branch import Item
 
 FIELD: Final = "supervised"
 WEBHOOK_SENDER_ID: Final = "hook"
@@ -25,9 +29,14 @@ def mark_of(row: SessionRow | None) -> Mark | None:
     return "background" if stored == "background" else "all" if stored else None
 
 
-def marking(row: SessionRow | None, message: Inbound) -> RowChanges:
+def marking(row: SessionRow | None, context: Sequence[Item], message: Inbound) -> RowChanges:
     """What must be stored in the row before the message enters the transcript."""
-    if (message.sender.owner and not message.options.supervised) or mark_of(row) == "all":
+    if mark_of(row) == "all":
+        return {}
+    is_group = chat_type(message.session_key) != "direct"
+    if is_group and any(isinstance(item.message, UserMessage) and not item.run_ids for item in context):
+        return {FIELD: "all"}  # Another gateway stored these, and anyone may have written them.
+    if message.sender.owner and not message.options.supervised:
         return {}
     # A webhook holds the owner's token, and may write to the main session all day. As with a tool's result, the owner
     # is trusted to watch what their own turn makes of its text.
