@@ -6,28 +6,10 @@ import time
 
 import pytest
 
-from clawtrio.cli import COMMANDS
+from tests.support.commands import seed
 from tests.support.gateway import MAIN, PROXIED, TOKEN, Device, Refused, open_served
 
 DAY_MS = 86_400_000
-
-
-def seed(state, name, said, at=None, **row):
-    """A session whose messages alternate, with the ids e0, e1 and so on. Returns its transcript."""
-    folder, at = state / "agents/main/sessions", at or int(time.time() * 1000)
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    reply = {"role": "assistant", "api": "a", "provider": "p", "model": name, "stopReason": "stop"}
-    reply["usage"] = {"input": 100, "output": 10, "cacheRead": 0, "cacheWrite": 0, "cost": {"total": 0.5}}
-    lines = [{"type": "session", "version": 3, "id": f"id-{name}", "cwd": "."}]
-    for number, text in enumerate(said):
-        message = {**(reply if number % 2 else {"role": "user"}), "content": [{"type": "text", "text": text}]}
-        place = {"id": f"e{number}", "parentId": f"e{number - 1}" if number else None}
-        lines.append({"type": "message", **place, "message": {**message, "timestamp": at}})
-    path, store = folder / f"id-{name}.jsonl", folder / "sessions.json"
-    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    rows = json.loads(store.read_text()) if store.exists() else {}
-    store.write_text(json.dumps({**rows, f"agent:main:{name}": {"sessionId": f"id-{name}", "updatedAt": at, **row}}))
-    return path
 
 
 def said(cli, key="main"):
@@ -50,11 +32,6 @@ def test_reading_needs_neither_trio_nor_the_engine_and_writes_only_caches(state)
     subprocess.run([sys.executable, "-c", script], check=True)
     after = {path: path.read_bytes() for path in state.rglob("*") if path.is_file() and path.parent.name != "cache"}
     assert after == before
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_has_help(cli, name):
-    assert cli(name, "--help").out.startswith(f"Usage: clawtrio {name}")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import os
 import pty
 import struct
 import termios
+import time
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
@@ -27,6 +28,24 @@ class Result(NamedTuple):
     def json(self):
         assert self.out, self.err
         return json.loads(self.out)
+
+
+def seed(state, name, said, at=None, **row):
+    """A session whose messages alternate, with the ids e0, e1 and so on. Returns its transcript."""
+    folder, at = state / "agents/main/sessions", at or int(time.time() * 1000)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    reply = {"role": "assistant", "api": "a", "provider": "p", "model": name, "stopReason": "stop"}
+    reply["usage"] = {"input": 100, "output": 10, "cacheRead": 0, "cacheWrite": 0, "cost": {"total": 0.5}}
+    lines = [{"type": "session", "version": 3, "id": f"id-{name}", "cwd": "."}]
+    for number, text in enumerate(said):
+        message = {**(reply if number % 2 else {"role": "user"}), "content": [{"type": "text", "text": text}]}
+        place = {"id": f"e{number}", "parentId": f"e{number - 1}" if number else None}
+        lines.append({"type": "message", **place, "message": {**message, "timestamp": at}})
+    path, store = folder / f"id-{name}.jsonl", folder / "sessions.json"
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    rows = json.loads(store.read_text()) if store.exists() else {}
+    store.write_text(json.dumps({**rows, f"agent:main:{name}": {"sessionId": f"id-{name}", "updatedAt": at, **row}}))
+    return path
 
 
 async def run_process(state_dir, *arguments, stdin=b""):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 
@@ -47,6 +48,7 @@ EXIT_CODES = {
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    _prepare_streams()
     try:
         code = _run(arguments)
         sys.stdout.flush()
@@ -55,15 +57,39 @@ def main(arguments: list[str] | None = None) -> int:
     return code
 
 
+def _prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # It was closed, as by `<&-`.
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+
+
 def _run(arguments: list[str]) -> int:
     # Importing click takes longer than starting Python, so these two answers do without it.
     if arguments in ([], ["--help"], ["-h"], ["help"]) and "_CLAWTRIO_COMPLETE" not in os.environ:
         print(_help())
         return 0
-    if arguments in (["--version"], ["-V"]):
+    if arguments in (["--version"], ["-V"], ["version"]):
         print(f"clawtrio {__version__}")
         return 0
-    return _dispatch(arguments)
+    return _dispatch([*arguments[1:], "--help"] if arguments[:1] == ["help"] else _names_first(arguments))
+
+
+def _names_first(arguments: list[str]) -> list[str]:
+    """`--json` and `--state-dir` belong to the last command of a line, wherever people write them."""
+    names: list[str] = []
+    shared, rest = list[str](), list(arguments)
+    while rest and len(names) < 2:
+        if rest[0] == "--state-dir":
+            shared, rest = shared + rest[:2], rest[2:]
+        elif rest[0] == "--json" or rest[0].startswith("--state-dir="):
+            shared.append(rest.pop(0))
+        elif rest[0].startswith("-"):
+            break
+        else:
+            names.append(rest.pop(0))
+    return names + shared + rest
 
 
 def _help() -> str:
@@ -82,17 +108,27 @@ def _dispatch(arguments: list[str]) -> int:
 
     import click
 
+    from clawtrio.cli.options import suggestion
+
     class LazyGroup(click.Group):
         def list_commands(self, ctx: click.Context) -> list[str]:
             return list(COMMANDS)
 
         def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+            if cmd_name not in COMMANDS and not ctx.resilient_parsing:
+                ctx.fail(f"No such command {cmd_name!r}.{suggestion(cmd_name, COMMANDS)}")
             return import_module(f"clawtrio.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+        def invoke(self, ctx: click.Context) -> object:
+            try:
+                return super().invoke(ctx)
+            except BrokenPipeError as error:  # click would exit with 1, which here means a failure.
+                return _report(error)
 
         def get_help(self, ctx: click.Context) -> str:
             return _help()
 
-    group = LazyGroup("clawtrio", context_settings={"help_option_names": ["-h", "--help"]})
+    group = LazyGroup("clawtrio", context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
     try:
         code = group.main(arguments, "clawtrio", standalone_mode=False)
     except click.ClickException as error:
@@ -108,9 +144,11 @@ def _report(error: BaseException) -> int:
     kind = next((base.__name__ for base in type(error).__mro__ if base.__name__ in EXIT_CODES), None)
     if kind is None:
         raise error
-    if kind == "BrokenPipeError":
+    try:
+        sys.stdout.flush()
+    except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would complain.
-    elif kind not in ("KeyboardInterrupt", "Abort"):
+    if kind not in ("KeyboardInterrupt", "Abort", "BrokenPipeError"):
         message = str(error)
         if isinstance(error, OSError) and error.strerror:
             message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror

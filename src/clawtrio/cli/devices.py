@@ -29,7 +29,7 @@ def command() -> None:
 @json_option
 @with_config
 def list_devices(config: Config, as_json: bool) -> None:
-    """List the devices that are paired, and those that ask to be. This is the default."""
+    """List paired devices and requests. This is the default."""
     listing = _listing(config)
     if as_json:
         print_json(listing)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Final
 
 import click
@@ -13,11 +14,11 @@ from clawtrio.cli.benchmark.display import progress_line
 from clawtrio.cli.checks.files import check_stores, check_transcripts
 from clawtrio.cli.checks.finding import Finding
 from clawtrio.cli.checks.settings import check_settings
-from clawtrio.cli.options import json_option, with_config
+from clawtrio.cli.options import command_config, json_option, state_dir_option
 from clawtrio.cli.output import print_json, say
 from clawtrio.cli.reach import ask, gateway_pid
 from clawtrio.config.resolved import Config
-from clawtrio.errors import ClawtrioError, StateLocked
+from clawtrio.errors import ClawtrioError, ConfigError, StateLocked
 from clawtrio.storage.local.guard import lock_state
 
 MAX_SHOWN_OF_A_KIND: Final = 30
@@ -26,12 +27,18 @@ MAX_SHOWN_OF_A_KIND: Final = 30
 @click.command("doctor")
 @click.option("--fix", is_flag=True, help="Mend what can be, keeping backups. Stop the gateway first.")
 @json_option
-@with_config
-def command(config: Config, fix: bool, as_json: bool) -> int:
+@state_dir_option
+def command(state_dir: Path | None, fix: bool, as_json: bool) -> int:
     """Find settings that are unsafe or not served, and files that are damaged or orphaned.
 
     Exits with 1 if an error or a warning remains.
     """
+    try:
+        config = command_config(state_dir)
+    except ConfigError as error:
+        if as_json:
+            print_json({"ok": False, "findings": [_report(Finding("error", "config", str(error)), fix=False)]})
+        raise
     if fix and (pid := gateway_pid(config)):
         raise StateLocked(f"A gateway (pid {pid}) is using {config.state_dir}. Stop it before --fix.")
     has_files = not config.own.database.url

@@ -37,7 +37,7 @@ def command() -> None:
 @with_config
 def list_turns(config: Config, session: str | None, ended: int, as_json: bool) -> None:
     """List what runs and waits, and the latest outcomes. This is the default."""
-    listing = _listing(config, session and session_key(config, session), ended)
+    listing = _listing(config, None if session is None else session_key(config, session), ended)
     if as_json:
         print_json(listing)
     else:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import fcntl
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from clawtrio.config.resolved import Config
+from clawtrio.errors import StateLocked
 
 if TYPE_CHECKING:
     from clawtrio.gateway.client import Client
@@ -16,9 +18,20 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+MAX_WAIT_S: Final = 600
+POLL_S: Final = 0.05
+SILENT_POLLS: Final = 40
+
 
 def gateway_pid(config: Config) -> int | None:
-    """The process that holds the state directory, if one does."""
+    """The process that holds the state directory, unless that is only another command."""
+    if _is_a_commands_turn(config):
+        return None
+    pid = _holder(config)
+    return None if _is_a_commands_turn(config) else pid
+
+
+def _holder(config: Config) -> int | None:
     try:
         with (config.own_dir / "lock").open("rb") as lock:
             pid = int(lock.read(16))
@@ -29,6 +42,53 @@ def gateway_pid(config: Config) -> int | None:
     except (OSError, ValueError):
         pass
     return None
+
+
+def _is_a_commands_turn(config: Config) -> bool:
+    with suppress(OSError), _own_folder(config) as folder:
+        return not _try_lock(folder, fcntl.LOCK_SH)
+    return False
+
+
+@contextmanager
+def _own_folder(config: Config) -> Iterator[int]:
+    folder = os.open(config.own_dir, os.O_RDONLY)
+    try:
+        yield folder
+    finally:
+        os.close(folder)
+
+
+def _try_lock(folder: int, kind: int) -> bool:
+    try:
+        fcntl.flock(folder, kind | fcntl.LOCK_NB)
+    except OSError as error:  # Where a folder cannot be locked, the state directory's own lock still keeps order.
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+@asynccontextmanager
+async def _own_turn(config: Config) -> AsyncIterator[bool]:
+    """Commands that open the engine themselves take turns, by a lock on its folder. False if a gateway has it."""
+    import trio
+
+    from clawtrio.storage.local import disk
+
+    if not gateway_pid(config):
+        disk.make_folder(config.own_dir)
+        with _own_folder(config) as folder:
+            for polls in range(int(MAX_WAIT_S / POLL_S)):
+                if _try_lock(folder, fcntl.LOCK_EX):
+                    break
+                if polls == SILENT_POLLS:
+                    print("Waiting for another command to end. With a gateway they run side by side.", file=sys.stderr)
+                await trio.sleep(POLL_S)
+            else:
+                raise StateLocked(f"Another command has been using {config.state_dir} for {MAX_WAIT_S} s.")
+            if not _holder(config):
+                yield True
+                return
+    yield False
 
 
 def must_ask(config: Config) -> bool:
@@ -58,10 +118,11 @@ async def reach(config: Config, service: Service | None = None, *, with_events: 
 
     The private one has the built-in methods. `service` is entered on it to add more, and is not used otherwise.
     """
-    if gateway_pid(config):
-        async with running_gateway(config, with_events=with_events) as client:
-            yield client
-    else:
+    async with _own_turn(config) as is_alone:
+        if not is_alone:
+            async with running_gateway(config, with_events=with_events) as client:
+                yield client
+            return
         from clawtrio.gateway.client import open_client
         from clawtrio.gateway.opening import open_private_gateway
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ def list_sessions(
         more = {"hasMore": len(views) < page.total, "activeMinutes": active}
         print_json({"path": chosen.store_path, **counts, **more, "sessions": views})
     elif not views:
-        say("No session matches." if agent or active or match else "There are no sessions yet. Try `clawtrio chat`.")
+        say("No session matches." if agent or active or match else f"There are no sessions in {config.state_dir} yet.")
     else:
         print_sessions(views)
         if len(views) < page.total:
@@ -57,7 +58,7 @@ def list_sessions(
 @json_option
 @with_config
 def show(config: Config, key: str, limit: int, before: str | None, as_json: bool) -> None:
-    """Print the latest messages, with the ids that `branch` and `fork` take."""
+    """Print the latest messages. Their ids are for `branch` and `fork`."""
     from clawtrio.cli.reading import history, message_lines, with_id
 
     row = existing_row(config, key)
@@ -66,6 +67,8 @@ def show(config: Config, key: str, limit: int, before: str | None, as_json: bool
         [view] = row_views(config, [row])
         print_json({"session": view, "messages": list(map(with_id, page.rows)), "before": page.before})
         return
+    if not page.rows:
+        say(f"{row.key} has no messages.")
     if page.before:
         say(f"Earlier messages: --before {page.before}\n")
     for each in page.rows:
@@ -76,7 +79,7 @@ def show(config: Config, key: str, limit: int, before: str | None, as_json: bool
 @command.command()
 @click.argument("query", nargs=-1, required=True)
 @click.option("-s", "--session", metavar="KEY", help="Only in this session and its archives.")
-@click.option("--limit", type=click.IntRange(1), default=10, show_default=True)
+@click.option("--limit", type=click.IntRange(1), default=10, show_default=True, help="How many hits.")
 @json_option
 @with_config
 def search(config: Config, query: tuple[str, ...], session: str | None, limit: int, as_json: bool) -> int:
@@ -87,7 +90,7 @@ def search(config: Config, query: tuple[str, ...], session: str | None, limit: i
 
     owners, index = Owners(config), SearchIndex(config.own_dir / "cache")
     files = [Path(entry) for folder in session_folders(config) for entry in find_transcripts(folder)]
-    if session:
+    if session is not None:
         key = existing_row(config, session).key
         files = [file for file in files if owners.of(file.name) == key]
     with progress_line() as progress:
@@ -114,22 +117,25 @@ def search(config: Config, query: tuple[str, ...], session: str | None, limit: i
 
 @command.command()
 @key_argument
-@click.option("--format", "form", type=click.Choice(["markdown", "json", "jsonl"]), default="markdown")
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="A new file.")
+@click.option("--format", "form", type=click.Choice(["markdown", "json", "jsonl"], False), help="Default: markdown.")
+@click.option("-o", "--output", type=click.Path(dir_okay=False, allow_dash=True, path_type=Path), help="A new file.")
 @json_option
 @with_config
-def export(config: Config, key: str, form: str, output: Path | None, as_json: bool) -> None:
+def export(config: Config, key: str, form: str | None, output: Path | None, as_json: bool) -> None:
     """Write out the whole conversation. `jsonl` is the transcript itself, with all its branches."""
-    import os
-
     from clawtrio.cli.reading import exported
 
-    pieces = exported(config, existing_row(config, key), "json" if as_json else form)
-    if output is None:
+    pieces = exported(config, existing_row(config, key), "json" if as_json else form or "markdown")
+    if output is None or output == Path("-"):
         sys.stdout.buffer.writelines(pieces)
-    else:
-        with os.fdopen(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        return
+    descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
             file.writelines(pieces)
+    except BaseException:
+        output.unlink()  # Half an export would pass for a whole one.
+        raise
 
 
 @command.command()

@@ -69,7 +69,7 @@ def _ask(config: Config, base_url: str | None, api: str | None, window: int | No
     known = PROVIDERS.get(provider)
     if known is None:
         provider = "local"
-        base_url = click.prompt("Base URL of its OpenAI-compatible API", base_url, err=True)
+        base_url = click.prompt("Base URL of its OpenAI-compatible API", base_url, value_proc=_url, err=True)
     model_id = click.prompt("Model", known.default_model if known else None, err=True).strip()
     if known is None or provider == "ollama":
         window = click.prompt("Context window, in tokens", window or 32_768, type=click.IntRange(1000), err=True)
@@ -78,11 +78,17 @@ def _ask(config: Config, base_url: str | None, api: str | None, window: int | No
     return Choice(provider, model_id.removeprefix(f"{provider}/"), key, base_url, api, window)
 
 
+def _url(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s@]+", text.strip()):
+        raise click.UsageError("A base URL begins with http:// or https://, and holds no password.")
+    return text.strip()
+
+
 def _validate(config: Config, choice: Choice) -> None:
     if not re.fullmatch(r"[a-z][\w-]*", choice.provider, re.ASCII) or not re.fullmatch(r"[^\s$]+", choice.model_id):
         raise click.UsageError("Write the model as PROVIDER/MODEL, such as openai/gpt-6-sol.")
-    if choice.base_url is not None and not re.fullmatch(r"https?://[^\s@]+", choice.base_url.strip()):
-        raise click.UsageError("A base URL begins with http:// or https://, and holds no password.")
+    if choice.base_url is not None:
+        _url(choice.base_url)
     if not re.fullmatch(r"[!-~]*", choice.key) or "'" in choice.key:
         raise click.UsageError("An API key is one word of ASCII characters, without quotes.")
     providers = {*PROVIDERS, *map(str.lower, config.models.providers)}

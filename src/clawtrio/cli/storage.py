@@ -23,7 +23,7 @@ def command() -> None:
 @json_option
 @with_config
 def copy(config: Config, direction: str, as_json: bool) -> None:
-    """Copy the state directory's sessions `in` to the database, or `out` of it.
+    """Copy sessions `in` to the database, or `out` of it.
 
     The database is that of CLAWTRIO_DATABASE_URL or the config. The source is not changed, and the target must have no
     sessions. Pending messages, jobs and paired devices go along.

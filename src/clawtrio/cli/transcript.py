@@ -7,7 +7,9 @@ from pathlib import Path
 import click
 import msgspec
 
-from clawtrio.cli.benchmark.display import printable, progress_line, table
+from clawtrio.cli.benchmark.display import progress_line
+from clawtrio.cli.options import json_option
+from clawtrio.cli.output import print_encoded, print_json, print_table, say
 from clawtrio.messages import AssistantMessage, ToolResult
 from clawtrio.transcript.branch import read_branch
 from clawtrio.transcript.history import context_json
@@ -16,7 +18,6 @@ from clawtrio.transcript.texts import words_of
 from clawtrio.transcript.usage import Totals, read_usage
 
 file_argument = click.argument("file", type=click.Path(path_type=Path, readable=False))
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @click.group("transcript")
@@ -28,25 +29,25 @@ def command() -> None:
 @file_argument
 @json_option
 def usage(file: Path, as_json: bool) -> None:
-    """Add up the tokens and cost of FILE, or of the transcripts under a directory."""
+    """Add up tokens and cost. FILE may be a directory of transcripts."""
     with progress_line() as show:
         totals = read_usage(file, on_progress=lambda done, count: show(f"{done:,} of {count:,} files"))
     if as_json:
-        click.echo(msgspec.json.encode(totals))
+        print_json(totals)
         return
     rows = [_usage_row(model, of_model) for model, of_model in totals.by_model.items()]
-    heading = ["Model", "Calls", "Input", "Output", "Cache read", "Cache write", "Cost"]
-    click.echo(table([heading, *rows, _usage_row("Total", totals)]))
+    heading = ["Model", ">Calls", ">Input", ">Output", ">Cache read", ">Cache write", ">Cost"]
+    print_table(heading, [*rows, _usage_row("Total", totals)])
 
 
 @command.command()
 @file_argument
 @json_option
 def context(file: Path, as_json: bool) -> None:
-    """Print the messages that the next turn of FILE would begin with."""
+    """Print the messages that the next turn would begin with."""
     stored = context_json(file)  # It also refuses a file that is no transcript.
     if as_json:
-        click.echo(stored)
+        print_encoded(stored)
         return
     with open_source(file) as source:
         items = read_branch(source).items
@@ -57,7 +58,7 @@ def context(file: Path, as_json: bool) -> None:
             lines[0] += f" {message.tool_name}" + (" (failed)" if message.is_error else "")
         if isinstance(message, AssistantMessage):
             lines += [f"-> {call.name} {msgspec.json.encode(call.arguments).decode()}" for call in message.tool_calls]
-        click.echo(printable("\n".join(filter(None, lines))) + "\n")
+        say("\n".join(filter(None, lines)) + "\n")
     click.echo(f"Messages in context: {len(items):,}")
 
 

@@ -93,12 +93,15 @@ async def open_client(config: Config, port: int, *, with_events: bool = False) -
                 nursery.start_soon(client.read_frames)
                 hello = await client.call("connect", _introduction(auth))
         except (OSError, HandshakeError, trio.TooSlowError, trio.BrokenResourceError):
-            raise Disconnected(
-                f"No gateway of {config.state_dir} answers on port {port}. If it listens on another, give --port."
+            raise Disconnected(f"No gateway of {config.state_dir} answers on port {port}.") from None
+        except InvalidRequest as refusal:
+            raise Unavailable(
+                f"The gateway refused this command ({refusal}). Both must see the same gateway.auth, "
+                "OPENCLAW_GATEWAY_TOKEN or OPENCLAW_GATEWAY_PASSWORD, and the gateway reads them only as it starts."
             ) from None
         theirs = Path(hello["snapshot"]["stateDir"])
         if not await trio.to_thread.run_sync(lambda: theirs.resolve() == config.state_dir.resolve()):
-            raise Disconnected(f"The gateway on port {port} serves {theirs}, not {config.state_dir}. Give --port.")
+            raise Disconnected(f"The gateway on port {port} serves {theirs}, not {config.state_dir}.")
         try:
             yield client
         finally:

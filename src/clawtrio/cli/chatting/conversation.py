@@ -24,6 +24,7 @@ class Conversation:
         self._shown: dict[str, str] = {}
         self._own: dict[str, None] = {}
         self._waiting: set[str] = set()
+        self._steering: set[str] = set()
 
     def show_history(self, history: Json) -> None:
         rows = history["messages"]
@@ -73,6 +74,7 @@ class Conversation:
             self._screen.end_reply()
         self.runs.pop(run_id, None)
         self._waiting.discard(run_id)
+        self._steering.discard(run_id)
 
     def status(self) -> str:
         for approval in self.approvals.values():
@@ -113,7 +115,7 @@ class Conversation:
                 self._screen.line(text, "dim" if "noticeFor" in event else "none")
         elif state == "final":
             self._show_reply(run_id, text)
-        else:
+        elif state == "error" or run_id not in self._steering:  # The turn that it steered says that it was stopped.
             self._line_after_reply(event.get("errorMessage", "Stopped."), "red" if state == "error" else "yellow")
         self.forget(run_id)
 
@@ -125,6 +127,7 @@ class Conversation:
                 self._screen.line(f"  Queued, at place {data['position']}.", apart=False)
             case "lifecycle", "steered":
                 self._waiting.discard(run_id)
+                self._steering.add(run_id)
                 self._screen.line("  The running turn has been told.", apart=False)
             case "lifecycle", "start":
                 self._waiting.discard(run_id)

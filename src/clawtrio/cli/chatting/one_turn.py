@@ -6,7 +6,7 @@ import signal
 import sys
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 import click
@@ -27,20 +27,32 @@ if TYPE_CHECKING:
 async def take_turn(config: Config, params: Json, can_ask: bool) -> tuple[Json, bool]:
     """The outcome, and whether a signal stopped the turn."""
     run_id, is_alone, was_interrupted = str(uuid.uuid4()), not gateway_pid(config), False
+    is_accepted, asking = trio.Event(), trio.Lock()
+
+    async def stop() -> None:
+        await is_accepted.wait()
+        await client.call("chat.abort", {"sessionKey": params["sessionKey"], "runId": run_id})
+
+    async def decide(approval: Json) -> None:
+        async with asking:  # A batch of tools asks at once, and one keyboard answers.
+            await _decide(client, approval, can_ask, is_alone)
 
     async def stop_on_signal() -> None:
         nonlocal was_interrupted
         await anext(signals)
         was_interrupted = True
-        await client.call("chat.abort", {"sessionKey": params["sessionKey"], "runId": run_id})
+        nursery.start_soon(stop)
+        await anext(signals)  # The gateway may hang, and a second one does not wait for it.
+        raise KeyboardInterrupt
 
     async with reach(config, _run_turns, with_events=True) as client, open_plain_nursery() as nursery:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            await client.call("agent", {**params, "idempotencyKey": run_id})
             nursery.start_soon(stop_on_signal)
+            await client.call("agent", {**params, "idempotencyKey": run_id})
+            is_accepted.set()
             async for event, payload in client.events:
                 if event == "exec.approval.requested" and payload["request"]["runId"] == run_id:
-                    nursery.start_soon(_decide, client, payload, can_ask, is_alone)
+                    nursery.start_soon(decide, payload)
                 elif event == "chat" and payload["runId"] == run_id and payload["state"] != "delta":
                     outcome = await _outcome(client, run_id)
                     if carrier := outcome.get("answeredBy"):
@@ -77,5 +89,7 @@ async def _decide(client: Client, approval: Json, can_ask: bool, is_alone: bool)
     else:
         click.echo(f"Waiting for `/approve {approval['id']}` in a chat.", err=True)
         return
-    with suppress(InvalidRequest):  # It has expired, or someone else has answered.
+    try:
         await client.call("exec.approval.resolve", {"id": approval["id"], "decision": decision})
+    except InvalidRequest:
+        click.echo("That request has expired, or someone else has answered it.", err=True)

@@ -168,6 +168,10 @@ class Screen:
             else:
                 self._leave()
 
+        @keys.add("c-z")
+        def stay(event: KeyPressEvent) -> None:
+            """It would be typed as a character. And to suspend the chat could freeze its gateway."""
+
         @keys.add("c-d")
         def delete_or_leave(event: KeyPressEvent) -> None:
             if buffer.text:

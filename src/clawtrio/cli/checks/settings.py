@@ -13,13 +13,15 @@ from clawtrio.cli.stored import default_model
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ConfigError
 from clawtrio.gateway.secret import find_secret
+from clawtrio.providers.api import Model
+from clawtrio.providers.catalog import PROVIDERS
+from clawtrio.providers.directory import Directory
 
 MIN_SECRET_CHARS: Final = 16
 
 
 def check_settings(config: Config) -> Iterator[Finding]:
-    if default_model(config, config.default_agent) is None:
-        yield Finding("error", "model", "No usable model is set. Run `clawtrio setup`.")
+    yield from (Finding("error", "model", message) for message in dict.fromkeys(_unusable_models(config)))
     for warning in config.warnings:
         yield Finding("warning", "config", config.redact(warning))
     for key in config.unserved:
@@ -29,6 +31,30 @@ def check_settings(config: Config) -> Iterator[Finding]:
     except ConfigError as error:
         yield Finding("error", "config", str(error))
     yield from _readable_secrets(config)
+
+
+def _unusable_models(config: Config) -> Iterator[str]:
+    for agent_id in config.agent_ids:
+        if (model := default_model(config, agent_id)) is None:
+            yield f"The agent {agent_id} has no usable model. Run `clawtrio setup`."
+        elif _lacks_key(config, model):
+            variable = PROVIDERS[model.provider].key_variables[0]
+            yield f"{model.ref} has no key. Run `clawtrio setup`, or put {variable} in {config.state_dir / '.env'}."
+
+
+def _lacks_key(config: Config, model: Model) -> bool:
+    """Only a hosted service is sure to want one."""
+    known, directory = PROVIDERS.get(model.provider), Directory(config, {})
+    is_hosted = known and known.base_url.startswith("https:") and not directory.provider(model.provider).base_url
+    if model.runtime or not is_hosted:
+        return False
+    import trio
+
+    from clawtrio.clock import system_clock
+    from clawtrio.providers.credentials import Keyring
+
+    trio.run((keyring := Keyring(config, system_clock)).load, model.agent_id)
+    return not keyring.keys(model.agent_id, model.provider, directory.provider(model.provider), None)
 
 
 def _unsafe(config: Config) -> Iterator[str]:
