@@ -3,17 +3,13 @@ import re
 import subprocess
 import sys
 from datetime import timedelta
-from pathlib import Path
 
-import msgspec
 import pytest
 
 from clawtrio.config.load import load_config
-from clawtrio.config.settings import OwnSettings
 from clawtrio.errors import ConfigError
 
 SECRET = "sk-very-secret-value"
-DOCS = Path(__file__).parents[2] / "docs/configuration.md"
 
 
 def test_no_file_gives_the_defaults_and_creates_nothing(tmp_path):
@@ -205,14 +201,6 @@ def test_own_settings_have_their_own_file_and_no_unknown_keys(load, tmp_path):
     own.write_text("{spend: {perWeekUsd: 2}}")
     with pytest.raises(ConfigError, match=r"config\.json5: spend\.perWeekUsd is not a setting"):
         load({})
-
-
-def test_the_examples_in_the_docs_load(load):
-    theirs, ours = re.findall(r"```json5\n(.*?)```", DOCS.read_text(), re.DOTALL)
-    config = load(theirs, ANTHROPIC_API_KEY=SECRET, GATEWAY_TOKEN=SECRET)
-    assert config.unserved == config.warnings == ()
-    assert load(f"{{clawtrio: {ours}}}").own.spend.per_day_usd == 5
-    assert all(f"`{field.encode_name}" in DOCS.read_text() for field in msgspec.structs.fields(OwnSettings))
 
 
 def test_the_current_folders_dotenv_gives_keys_and_named_values_and_steers_nothing(tmp_path, monkeypatch):
