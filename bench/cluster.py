@@ -6,6 +6,7 @@ The server is one of the benchmark's own, on this machine and this disk, with fs
 import argparse
 import itertools
 import json
+import re
 import signal
 import statistics
 import sys
@@ -22,11 +23,25 @@ import clawtrio
 from clawtrio.testing import ScriptedModel
 from tests.support.gateway import TOKEN, merged, open_process
 from tests.support.model_servers import open_model_server
-from tests.support.postgres import running_server, sql
+from tests.support.postgres import find_programs, running_server, sql
 
 SESSIONS, ROUNDS, TURNS = 200, 5, 400
 TEXT = "A message of ordinary length, about this long, with a question in it?"
 REPLY = "An answer of two or three sentences. " * 8
+# For pgbench: the two statements of a turn, with values of the usual sizes. `:replies` is 1 for a turn from a chat.
+TURN_SCRIPT = r"""
+\set key :client_id * 1000 + random(1, 100)
+\set run random(1, 1000000000000000)
+SELECT held, coalesce(transcript_size, 0) AS size FROM take(:node, :key, true, 0, :run, repeat('m', 300)::bytea) \gset
+SELECT fence(:node, :key, :held), append('main', :key, :size, repeat('t', 1200)::bytea),
+    put_row(:key, 'main', 'main', :key, :size::bigint + 1, false, 'names', repeat('r', 700)::bytea),
+    settle(json_build_array(json_build_array(:run::text, :key::text, 0, repeat('o', 500))), (
+        SELECT coalesce(json_agg(json_build_array(:run::text, 'chat', repeat('o', 400))), '[]')
+        FROM generate_series(1, :replies::int)));
+\if :replies
+DELETE FROM outbox WHERE id = :run;
+\endif
+"""
 
 
 async def turn_costs(folder, server):
@@ -142,7 +157,24 @@ async def takeover_s(folder, server, how):
         return await arrivals.receive() - began
 
 
+async def ceiling(folder, server, replies, seconds):
+    """Turns a second that the server takes from 32 connections, with no node to share its cores."""
+    url, script = server.new_database(), folder / "turn.sql"
+    async with clawtrio.open_engine(folder / "ceiling", database_url=url):
+        script.write_text(TURN_SCRIPT)
+    [(node,)] = sql(url, "SELECT enrol('pgbench', 3600)")
+    options = f"-n -M prepared -c 32 -T {seconds:.0f} -D node={node} -D replies={replies}".split()
+    as_a_node = "?options=-csearch_path%3Dclawtrio%20-cenable_seqscan%3Doff%20-cjit%3Doff"
+    command = [find_programs() / "pgbench", *options, "-f", script, url + as_a_node]
+    printed = (await trio.run_process(command, capture_stdout=True)).stdout.decode()
+    return float(re.search(r"tps = ([\d.]+)", printed)[1])
+
+
 async def measure(folder, server, options):
+    for replies, kind in enumerate(("turns", "turns with a reply to a chat")):
+        print(f"the server alone takes {await ceiling(folder, server, replies, options.seconds):,.0f} {kind} a second")
+    if options.ceiling_only:
+        return
     await turn_costs(folder, server)
     for how in (signal.SIGTERM, signal.SIGKILL, signal.SIGSTOP):
         print(f"after {how.name} a turn resumes elsewhere in {await takeover_s(folder, server, how):.2f} s")
@@ -159,6 +191,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--widths", type=int, nargs="*", default=[16, 128], help="of each node's main lane")
     parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--ceiling-only", action="store_true", help="only what the server alone can take")
     with tempfile.TemporaryDirectory() as folder, running_server(durable=True) as server:
         trio.run(measure, Path(folder), server, parser.parse_args())
 

@@ -91,6 +91,19 @@ async def test_a_node_that_has_lost_its_leases_writes_no_record(cluster):
     assert sql(cluster.url, "SELECT FROM records") == []
 
 
+async def test_a_record_is_read_again_when_its_writer_was_lost_before_it_could_tell(cluster):
+    (lost, staying), read = await cluster.pair(lease_s=3600), []
+
+    async def reload():
+        read.append(await staying.engine.records.get("device", "d"))
+
+    await until(lambda: staying.engine._node.peers)
+    staying.engine.records.watch("device", reload)
+    sql(cluster.url, """INSERT INTO records VALUES ('device', 'd', '"removed"')""")
+    await lost.stop()
+    assert await until(lambda: read) == ["removed"]
+
+
 async def test_a_message_that_is_stored_long_after_its_send_was_refused_runs(cluster):
     """No word of it comes, since the node that sent the statement holds the lease."""
     node = await cluster.add(lease_s=LEASE_S)
@@ -154,7 +167,7 @@ async def test_while_the_database_is_away_nothing_is_acknowledged(cluster, postg
 
 
 async def test_each_reply_is_sent_by_one_node(cluster):
-    nodes, sent = await cluster.pair(FOLLOWUP), []
+    nodes, sent = await cluster.pair(FOLLOWUP, lease_s=3600), []  # So that no reply is found by polling.
     for node in nodes:
 
         async def courier(outgoing, node=node):

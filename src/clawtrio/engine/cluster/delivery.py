@@ -29,8 +29,9 @@ class ClusterDelivery(Delivery):
         self._draining: dict[str, Delivery] = {}
         self._news: dict[str, trio.Event] = {}
         self._offer_notice = nodes.everywhere("notice", self._take_notice)
-        storage.node.on("outbox", self._wake)
-        storage.node.on("gap", lambda _: self._wake(*self._news))
+        self._tell_of_replies = nodes.everywhere("replies", self._wake)
+        for topic in ("gap", "nodes"):  # A node can be lost between a reply and its word of it.
+            storage.node.on(topic, lambda _: self._wake(list(self._news)))
 
     @property
     def waiting(self) -> int:
@@ -49,7 +50,8 @@ class ClusterDelivery(Delivery):
             self._offer_notice(about, text)
 
     def take(self, outbox: Sequence[Outgoing]) -> None:
-        """The statement that stored them has told every node."""
+        if outbox:
+            self._tell_of_replies([outgoing.route.channel for outgoing in outbox])
 
     def _take_notice(self, about: Inbound, text: str) -> None:
         if delivery := self._draining.get(about.route.channel):
@@ -78,7 +80,7 @@ class ClusterDelivery(Delivery):
             with trio.move_on_after(self._shared.node.lease_s):
                 await news.wait()
 
-    def _wake(self, *channels: str) -> None:
+    def _wake(self, channels: list[str]) -> None:
         for channel in channels:
             if channel in self._news:
                 self._news[channel].set()

@@ -2,6 +2,7 @@
 
 -- Nodes
 
+-- Transactions that notify commit one at a time, the wait for the disk included. So a frequent write does not call this.
 CREATE OR REPLACE FUNCTION announce(news text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_notify(channel, news) FROM version;
@@ -181,7 +182,6 @@ BEGIN
     END LOOP;
     FOR item IN SELECT json_array_elements(replies) WHERE is_news LOOP
         INSERT INTO outbox (id, channel, body) VALUES (item->>0, item->>1, convert_to(item->>2, 'UTF8')) ON CONFLICT DO NOTHING;
-        PERFORM announce('outbox ' || left(item->>1, 200));
     END LOOP;
 END $$;
 
@@ -198,9 +198,5 @@ BEGIN
         ON CONFLICT (kind, id) DO UPDATE SET body = new_body, stamp = new_stamp
             WHERE NOT is_swap OR records.body = old_body OR records.stamp = new_stamp;
     END IF;
-    IF NOT FOUND THEN
-        RETURN false;
-    END IF;
-    PERFORM announce(format('record %s %s', me, left(of_kind, 1000)));
-    RETURN true;
+    RETURN FOUND;
 END $$;

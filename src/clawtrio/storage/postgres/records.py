@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Final
 
@@ -15,7 +16,7 @@ from clawtrio.errors import StorageError
 from clawtrio.jsontext import well_formed
 from clawtrio.storage.local.turns import encode_checked
 from clawtrio.storage.postgres.database import Away, Rows
-from clawtrio.storage.postgres.node import RETRY_S, Node
+from clawtrio.storage.postgres.node import RETRY_S, LeaseLost, Node
 
 log = logging.getLogger("clawtrio.cluster")
 
@@ -30,7 +31,8 @@ class PostgresRecords:
         self._reloading: set[str] = set()
         self._some_stale = trio.Event()
         node.on("record", self._hear)
-        node.on("gap", lambda _: self._mark(*self._watchers))
+        for topic in ("gap", "nodes"):  # A node can be lost between a write and its word of it.
+            node.on(topic, lambda _: self._mark(*self._watchers))
 
     async def get(self, kind: str, record_id: str) -> Any | None:
         body = await self._body(kind, record_id)
@@ -89,7 +91,11 @@ class PostgresRecords:
         """It is fenced: a node that wakes from a freeze must not put back the old state of a job or a channel."""
         values = (kind, well_formed(record_id).encode(), body, os.urandom(8), is_swap, old)
         statement = "SELECT put_record($1, $2, $3, $4, $5, $6, $7)"
-        [(done,)] = await self._patiently(partial(self._node.term.attempt, statement, *values))
+        term = self._node.term
+        [(done,)] = await self._patiently(partial(term.attempt, statement, *values))
+        if done:
+            with suppress(LeaseLost, StorageError):
+                await term.ask("SELECT announce($1)", f"record {term.node_id} {kind}")
         if kind in self._reloading:  # What is being read may be from before this write, and would undo it in memory.
             self._mark(kind)
         return bool(done)
