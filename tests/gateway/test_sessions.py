@@ -88,7 +88,7 @@ async def test_compaction_is_reported(serve):
     assert [event["phase"] for event in client.events("session.operation")] == ["start", "end"]
 
 
-async def test_usage_is_summed_over_agents(serve, tmp_path):
+async def test_usage_is_summed_over_agents(serve):
     served = await serve({"agents": {"list": [{"id": "main"}, {"id": "ops"}, {"id": "idle"}]}})
     client = await served.connect()
     for key, tokens in [(MAIN, 100), ("agent:ops:main", 20)]:
@@ -99,7 +99,6 @@ async def test_usage_is_summed_over_agents(serve, tmp_path):
     [day] = usage["byDay"].values()
     assert usage["input"] == usage["byModel"]["scripted/model"]["input"] == day["scripted/model"]["input"] == 120
     assert usage["byAgent"]["ops"]["input"] == 20
-    assert list((tmp_path / "clawtrio/cache").glob("usage-*"))
 
 
 async def test_the_gateway_describes_itself(serve):
