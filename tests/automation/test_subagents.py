@@ -131,6 +131,7 @@ async def test_a_child_stays_stopped_after_a_crash_while_it_was_being_stopped(wo
         held.answer("NO_REPLY")
     await trio.sleep(0.1)
     await (world.ask(how) if how.startswith("/") else world.engine.abort(MAIN, turn.run_id))
+    await trio.sleep(0.01)
     if how == "one turn, with no note":
         for task_id in await world.engine.records.all("task-unwanted"):
             await world.engine.records.put("task-unwanted", task_id, None)
