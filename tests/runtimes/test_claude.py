@@ -49,6 +49,7 @@ async def test_a_turn_with_a_command_that_the_owner_decides_on(stage, allow):
     )
     outcome = await ended(turn)
     assert (outcome.text, outcome.output_tokens, outcome.cost_usd) == ("Let me.\n\nDone.", 5, 0.25)
+    assert outcome.input_tokens == 100
     assert await stage.stored("toolResult") == [[text("gone")]]
     row = await stage.row()
     assert (row["inputTokens"], row["totalTokens"]) == (100, 60)
