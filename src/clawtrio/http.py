@@ -204,7 +204,7 @@ class HttpClient(trio.abc.AsyncResource):
         secure = url.scheme == b"https" or proxy.startswith("https:")
         if secure and self._tls is None:
             async with self._making_tls:
-                self._tls = self._tls or await trio.to_thread.run_sync(_make_tls_context, self._environ)
+                self._tls = self._tls or await trio.to_thread.run_sync(make_tls_context, self._environ)
         if (secure, proxy) not in self._pools:
             self._pools[secure, proxy] = httpcore2.AsyncConnectionPool(
                 ssl_context=self._tls,
@@ -277,7 +277,7 @@ def _host_of(url: httpcore2.URL) -> str:
     return f"{host}:{url.port}" if url.port else host
 
 
-def _make_tls_context(environ: Mapping[str, str]) -> ssl.SSLContext:
+def make_tls_context(environ: Mapping[str, str]) -> ssl.SSLContext:
     file, folder = environ.get("SSL_CERT_FILE") or None, environ.get("SSL_CERT_DIR") or None
     try:
         if file or folder:

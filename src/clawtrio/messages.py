@@ -89,6 +89,8 @@ class UserMessage(BaseMessage, tag="user", frozen=True):
     content: str | tuple[Text | Image, ...]
     timestamp: int = 0
     idempotency_key: str | None = None
+    provenance: dict[str, Any] | None = None
+    """Set if no person wrote it, as with a job's prompt."""
 
 
 class AssistantMessage(BaseMessage, tag="assistant", frozen=True, kw_only=True):

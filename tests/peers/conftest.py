@@ -1,39 +1,10 @@
-import socket
-import subprocess
-import time
-import urllib.request
-from pathlib import Path
-
 import pytest
 
-REAL_MODEL = Path(__file__).parents[3] / "shared" / "tools" / "real-model"
+from tests.peers.real_model import serve_real_model
+
 REAL_MODEL_WINDOW = 4096
 
 
 @pytest.fixture(scope="session")
 def real_model(tmp_path_factory):
-    """The base URL, without `/v1`, of llama.cpp serving a small model with a window of 4,096 tokens."""
-    if not REAL_MODEL.exists():
-        pytest.skip(f"{REAL_MODEL} is not there")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    log = tmp_path_factory.mktemp("real-model") / "log"
-    with log.open("wb") as output:
-        server = subprocess.Popen([REAL_MODEL, str(port), str(REAL_MODEL_WINDOW)], stdout=output, stderr=output)
-    try:
-        while not is_up(url):
-            assert server.poll() is None, log.read_text()[-2000:]
-            time.sleep(0.1)
-        yield url
-    finally:
-        server.kill()
-        server.wait()
-
-
-def is_up(url):
-    try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health", timeout=5):
-            return True
-    except OSError:
-        return False
+    yield from serve_real_model(REAL_MODEL_WINDOW, tmp_path_factory)

@@ -10,6 +10,7 @@ from typing import Final
 import msgspec
 from msgspec import structs
 
+from clawtrio import keys
 from clawtrio.channels import files, routing
 from clawtrio.channels.access import Gate
 from clawtrio.channels.api import Channel, Incoming
@@ -105,7 +106,7 @@ class Intake:
 
     def _options(self, key: str, message: Incoming, sender: Sender) -> TurnOptions:
         if message.kind == "direct":
-            return TurnOptions(attributed=not sender.owner and routing.is_common(key))
+            return TurnOptions(attributed=not sender.owner and keys.is_common(key))
         rules = self.gate.rules(message)
         return TurnOptions(
             attributed=True,

@@ -37,11 +37,6 @@ def session_key(
     return keys.canonical_key(f"agent:{agent}:{name}{thread}")
 
 
-def is_common(key: str) -> bool:
-    """Whether a direct message's session is one that others are routed to as well."""
-    return keys.name_of(key).partition(":")[0] in ("main", "global")
-
-
 def changed_labels(key: str, row: SessionRow | None, route: Route, message: Incoming) -> dict[str, Any]:
     stored = row.stored if row else {}
     origin = {
@@ -55,7 +50,7 @@ def changed_labels(key: str, row: SessionRow | None, route: Route, message: Inco
         "threadId": route.thread_id,
     }
     labels: dict[str, Any] = {"origin": {name: value for name, value in origin.items() if value}}
-    if not is_common(key):
+    if not keys.is_common(key):
         labels |= {"chatType": message.kind, "channel": route.channel}
         if message.kind != "direct":
             labels |= {"groupId": message.chat, "subject": message.title, "space": message.space}

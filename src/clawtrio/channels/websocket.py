@@ -14,7 +14,7 @@ from trio_websocket import ConnectionClosed, HandshakeError, WebSocketConnection
 
 from clawtrio.channels import web
 from clawtrio.errors import DeliveryError
-from clawtrio.http import _make_tls_context, proxy_for
+from clawtrio.http import make_tls_context, proxy_for
 from clawtrio.nursery import open_plain_nursery
 
 MAX_FRAME_BYTES: Final = 16 << 20
@@ -71,7 +71,7 @@ def _address(url: SplitResult) -> tuple[str, int]:
 async def _secured(stream: Stream, url: SplitResult, environ: Mapping[str, str]) -> Stream:
     if url.scheme not in _SECURE:
         return stream
-    context = await trio.to_thread.run_sync(_make_tls_context, environ)
+    context = await trio.to_thread.run_sync(make_tls_context, environ)
     secured = trio.SSLStream(stream, context, server_hostname=url.hostname, https_compatible=True)
     await secured.do_handshake()  # Left to the WebSocket library, a bad certificate would show as a timeout.
     return secured

@@ -256,12 +256,6 @@ class LiveConversation:
         return entry_id
 
 
-class _BackgroundMessage(UserMessage, tag="user", frozen=True):
-    """It has the user's role, and says in OpenClaw's words that no person wrote it."""
-
-    provenance: dict[str, str] | None = None
-
-
 def _user_message(batch: Batch) -> UserMessage:
     images = [
         Image(base64.b64encode(image.data).decode(), image.mime_type)
@@ -270,8 +264,12 @@ def _user_message(batch: Batch) -> UserMessage:
     ]
     first = batch.messages[0]
     content: str | tuple[Text | Image, ...] = (Text(batch.text), *images) if images else batch.text
-    fields = content, first.accepted_at, f"{first.run_id}:user"
-    if not first.options.background:
-        return UserMessage(*fields)
-    is_from_a_session = first.options.lane in ("subagent", "nested") or first.run_id.startswith("announce:")
-    return _BackgroundMessage(*fields, {"kind": "inter_session" if is_from_a_session else "internal_system"})
+    return UserMessage(content, first.accepted_at, f"{first.run_id}:user", _provenance(first))
+
+
+def _provenance(message: Inbound) -> dict[str, str] | None:
+    """In OpenClaw's words."""
+    if not message.options.background:
+        return None
+    is_from_a_session = message.options.lane in ("subagent", "nested") or message.run_id.startswith("announce:")
+    return {"kind": "inter_session" if is_from_a_session else "internal_system"}
