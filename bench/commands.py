@@ -110,7 +110,9 @@ class Shell:
     @contextmanager
     def gateway(self):
         command = [CLAWTRIO, "gateway", "run", "--port", "0"]
-        with subprocess.Popen(command, env=self._environ, cwd=self.home, stdout=subprocess.PIPE) as self._gateway:
+        with subprocess.Popen(
+            command, env=self._environ, cwd=self.home, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as self._gateway:
             try:
                 assert self._gateway.stdout.readline()
                 yield

@@ -19,7 +19,7 @@ async def test_a_conversation_with_no_gateway_running(state, model):
         assert "Some bold Vec<u8>" in terminal.text
         assert not any(code in terminal.received for code in (b"\x1b]0", b"\x07", "\x9b".encode(), b"\x1bc"))
 
-        await terminal.type("go left\r")
+        await terminal.type("go \x1aleft\r")  # Ctrl-Z is no letter.
         await terminal.shows("The running turn has been told.")
         await call.use("exec", command="echo from-$((6*7))")
         await terminal.shows("Answer y or n")
@@ -42,6 +42,7 @@ async def test_a_conversation_with_no_gateway_running(state, model):
         await terminal.shows("> /whoami")
         await terminal.type("\r")
         await terminal.shows("connection:")
+        assert terminal.text.count("Stopped.") == 1
         await terminal.type(CTRL_D)
         assert await terminal.exit_code() == 0
 
@@ -87,11 +88,13 @@ async def test_piped_input_is_one_message_and_nobody_can_approve(state, model):
 
 async def test_ctrl_c_stops_the_turn_of_agent(state, model, async_cli):
     async with open_terminal(state, "agent", "-m", "hello") as terminal:
-        await (await model.next_call()).use("exec", command="echo yes")
-        await terminal.shows("Allow it?")
-        await terminal.type("y\r")
+        await (call := await model.next_call()).add_tool_call("exec", {"command": "echo yes"})
+        await call.use("exec", command="echo yes")
+        for times in (1, 2):
+            await terminal.shows("Allow it?", times)
+            await terminal.type("y\r")
         call = await model.next_call()
-        assert call.news.strip() == "yes"
+        assert call.news.split() == ["yes", "yes"]
         terminal.process.send_signal(signal.SIGINT)
         assert await terminal.exit_code() == 130
         with trio.fail_after(20):

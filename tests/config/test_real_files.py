@@ -1,12 +1,14 @@
 """Configs of the kinds that people have. Each file's first lines name the keys that must be listed as not served."""
 
 import re
+import socket
 from pathlib import Path
 
 import pytest
 
 from clawtrio.engine.resets import reset_policy
 from clawtrio.errors import ConfigError
+from clawtrio.gateway.opening import open_gateway
 from clawtrio.providers.directory import Directory
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -14,9 +16,11 @@ SAMPLES = Path(__file__).with_name("samples")
 
 @pytest.fixture
 def sample(load):
-    def load_sample(name):
+    def load_sample(name, overrides=None):
         text = (SAMPLES / f"{name}.json5").read_text()
-        return load(text, **{variable: f"value-of-{variable}" for variable in re.findall(r"\$\{(\w+)\}", text)})
+        return load(
+            text, overrides, **{variable: f"value-of-{variable}" for variable in re.findall(r"\$\{(\w+)\}", text)}
+        )
 
     return load_sample
 
@@ -27,6 +31,21 @@ def test_what_is_not_served_is_listed_and_there_is_a_model(sample, path):
     listed = " ".join(re.findall(r"(?m)^// Not served: (.*)", path.read_text())).split()
     assert sorted(config.unserved) == sorted(listed)
     assert all(Directory(config, {}).chain(agent, None) for agent in config.agents_by_id.values())
+
+
+@pytest.mark.parametrize("path", sorted(SAMPLES.iterdir()), ids=lambda path: path.stem)
+async def test_a_gateway_starts_though_no_service_answers(sample, path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url, config = f"http://127.0.0.1:{deaf.getsockname()[1]}", sample(path.stem)
+        models = [model for agent in config.agents_by_id.values() for model in Directory(config, {}).chain(agent, None)]
+        nearby = {
+            "gateway": {"port": 0, "bind": "loopback"},
+            "channels": {name: {"apiRoot": url, "httpUrl": url} for name in config.chat_services},
+            "models": {"providers": {model.provider: {"baseUrl": url} for model in models}},
+        }
+        async with open_gateway(sample(path.stem, nearby)) as gateway:
+            assert gateway.port
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,9 @@ import ast
 import importlib.util
 import inspect
 import re
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated
 
 import pytest
 import trio
@@ -24,8 +23,15 @@ from tests.support.gateway import COMPLETIONS, TOKEN, open_served
 from tests.support.model_servers import ANTHROPIC, GEMINI, open_model_server
 from tests.support.transcripts import HEADER, jsonl, reply
 
-GATEWAY_MODULES = ("protocol", "hub", "front")
-"""A block about extending the gateway uses their names."""
+KNOWN_MODULES = (
+    "typing",
+    "collections.abc",
+    "contextlib",
+    "clawtrio.gateway.protocol",
+    "clawtrio.gateway.hub",
+    "clawtrio.gateway.front",
+)
+"""A fragment uses their names without importing them."""
 
 
 def look_up_order(number: int) -> str:
@@ -44,13 +50,11 @@ class MyChannel(clawtrio.Channel):
 
 
 def prelude(home, served):
-    modules = [importlib.import_module(f"clawtrio.gateway.{name}") for name in GATEWAY_MODULES]
+    modules = map(importlib.import_module, KNOWN_MODULES)
     return {
         **{name: value for module in modules for name, value in vars(module).items() if not name.startswith("_")},
         "clawtrio": clawtrio,
         "trio": trio,
-        "Annotated": Annotated,
-        "asynccontextmanager": asynccontextmanager,
         "look_up_order": look_up_order,
         "MyChannel": MyChannel,
         "ring_by_http": None,

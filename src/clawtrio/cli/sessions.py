@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import click
 import msgspec
@@ -16,6 +16,9 @@ from clawtrio.cli.reach import ask
 from clawtrio.cli.stored import Owners, existing_row, latest_rows, print_sessions, row_views, session_folders
 from clawtrio.config.resolved import Config
 from clawtrio.jsontext import decode_json
+
+FILES_A_STEP: Final = 500
+"""A step of indexing looks at each file that it is given, and at the dates of all."""
 
 key_argument = click.argument("key")
 
@@ -94,9 +97,9 @@ def search(config: Config, query: tuple[str, ...], session: str | None, limit: i
         key = existing_row(config, session).key
         files = [file for file in files if owners.of(file.name) == key]
     with progress_line() as progress:
-        for done in range(0, len(files), 50):  # Each step looks at every file that it is given.
+        for done in range(0, len(files), FILES_A_STEP):
             progress(f"Indexing: {done:,} of {len(files):,} transcripts")
-            while not index.catch_up(files[done : done + 50]):
+            while not index.catch_up(files[done : done + FILES_A_STEP]):
                 pass
     hits = index.search(" ".join(query), files, limit) if files else []
     found = [

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 import click
 
 from clawtrio import __version__
 from clawtrio.cli.options import json_option, with_config
 from clawtrio.cli.output import duration, print_fields, print_json, print_table, say
-from clawtrio.cli.reach import ask, gateway_pid
+from clawtrio.cli.reach import converse, gateway_pid
 from clawtrio.cli.stored import default_model, latest_rows, print_sessions, row_views
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ClawtrioError
 from clawtrio.storage.local.offline import read_only_journal
+
+if TYPE_CHECKING:
+    from clawtrio.gateway.client import Client
 
 RECENT_SESSIONS: Final = 5
 NOT_RUNNING: Final = 3  # As `systemctl status`.
@@ -69,13 +72,16 @@ def _gateway(config: Config) -> dict[str, Any]:
     from clawtrio.gateway.port import noted_port
 
     about: dict[str, Any] = {"running": True, "pid": pid, "port": noted_port(config, pid)}
+
+    async def look(client: Client) -> dict[str, Any]:
+        live = await client.call("status")
+        channels = (await client.call("channels.status"))["channelAccounts"] if config.chat_services else {}
+        return {"channels": channels, **{name: live[name] for name in ("uptimeMs", "lanes", "pendingTurns")}}
+
     try:
-        live = ask(config, "status")
-        channels = ask(config, "channels.status")["channelAccounts"] if config.chat_services else {}
+        return {**about, "reachable": True, **converse(config, look)}
     except ClawtrioError as error:
         return {**about, "reachable": False, "error": str(error)}
-    about["channels"] = channels
-    return {**about, "reachable": True, **{name: live[name] for name in ("uptimeMs", "lanes", "pendingTurns")}}
 
 
 def _channel_row(name: str, account: dict[str, Any]) -> tuple[object, ...]:
