@@ -1,4 +1,4 @@
-import json5
+import pyjson5
 import pytest
 
 from clawtrio.cli.json5_edit import with_value
@@ -22,7 +22,7 @@ KEY = "sk-typed-0123456789"
     ],
 )
 def test_one_value_is_changed(text, expected):
-    assert json5.loads(with_value(text, ("a", "b"), 1)) == expected
+    assert pyjson5.loads(with_value(text, ("a", "b"), 1)) == expected
 
 
 async def test_an_existing_config_keeps_all_that_it_had(async_cli, state):

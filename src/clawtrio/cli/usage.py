@@ -79,7 +79,7 @@ def _print_rows(name: str, rows: Mapping[str, Totals], limit: int, by_cost: bool
     def cells(label: str, totals: Totals) -> list[object]:
         counts = (totals.calls, totals.input, totals.output, totals.cache_read, totals.cache_write)
         whole, part = divmod(round(8 * BAR_CELLS * max(size(totals), 0) / largest), 8)
-        return [label, *counts, f"${totals.cost:,.2f}", "█" * whole + _EIGHTHS[part]]
+        return [label, *counts, f"${totals.cost:,.2f}", "█" * whole + _EIGHTHS[part].strip()]
 
     shown = list(rows.items())[-limit:] if name == "day" else list(rows.items())[:limit]
     largest = max(max(size(totals) for _, totals in shown), 1e-9)
