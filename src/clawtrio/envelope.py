@@ -80,6 +80,8 @@ class TurnOptions(Record, frozen=True, kw_only=True):
     """Each call of a tool that only the owner has needs approval, in this turn and until the session is reset."""
     background: bool = False
     """Not from a person: never read as a command, never steers or interrupts, and is no activity for a reset."""
+    quiet_failure: bool = False
+    """Its chat is told nothing if it gets no answer."""
     ack_max_chars: int | None = None
     """A reply with `HEARTBEAT_OK` and no more than this much else is silent. It is not streamed."""
 

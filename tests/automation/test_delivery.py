@@ -68,6 +68,29 @@ async def test_a_reply_that_waits_in_the_outbox_is_noted(world):
     assert "left in the outbox" in run.delivery_error
 
 
+@pytest.mark.parametrize("work", [{"message": "report"}, {"argv": ["echo", "the report"]}])
+async def test_a_run_says_whether_its_chat_took_the_reply(real_time_world, work):
+    async def refusing(_):
+        raise DeliveryError("There is no such chat.", permanent=True)
+
+    world = real_time_world
+    await world.start()
+    world.engine.add_channel("strict", refusing)
+    world.model.steps += ["the report"] * 2
+    taken = await run_once(world, await world.add_job(HOUR_MS, payload=work, delivery=TO_CHAT))
+    refused = await run_once(world, await world.add_job(HOUR_MS, payload=work, delivery={"to": "strict:5"}))
+    assert (taken.status, taken.delivery_status) == ("ok", "delivered")
+    assert (refused.status, refused.error) == ("error", "Not delivered. There is no such chat.")
+
+
+async def test_a_chat_is_told_once_that_a_job_keeps_failing(world):
+    await world.start()
+    world.model.steps += [ModelError("No.", "bad_request")] * 3 + ["the report", ModelError("Again.", "bad_request")]
+    await world.add_job(HOUR_MS, delivery=TO_CHAT)
+    await trio.sleep(2 * 3600 + 1)
+    assert [text.split()[-1] for _, text in world.delivered] == ["No.", "report", "Again."]
+
+
 @pytest.fixture
 async def webhook(nursery, monkeypatch):
     """Answers with its `statuses` in turn. None is no answer."""

@@ -14,10 +14,11 @@ from clawtrio.automation.routes import Target, check_channel, home_session, rout
 from clawtrio.automation.task import Task, title_from
 from clawtrio.engine.choices import checked_level
 from clawtrio.engine.engine import Engine
+from clawtrio.engine.supervision import WEBHOOK_SENDER_ID
 from clawtrio.envelope import Record, Route, Sender, TurnOptions
 from clawtrio.errors import InvalidRequest
 
-SENDER: Final = Sender(id="hook", name="Webhook")
+SENDER: Final = Sender(id=WEBHOOK_SENDER_ID, name="Webhook")
 DEFAULT_TIMEOUT_S: Final = 3600
 
 

@@ -25,6 +25,7 @@ Courier = Callable[[Outgoing], Awaitable[None]]
 
 MAX_ATTEMPTS: Final = 300
 MAX_PAUSE_S: Final = 300  # Together, about a day.
+MAX_REFUSALS: Final = 1000
 
 
 class Delivery:
@@ -33,6 +34,8 @@ class Delivery:
         self._couriers: dict[str, Courier] = {}
         self._chats: dict[Route, deque[Outgoing]] = {}
         self._notice_ids: set[str] = set()
+        self.refusals: dict[str, str] = {}
+        """Why the latest replies that were given up on were not taken, by their ids."""
 
     @property
     def waiting(self) -> int:
@@ -59,9 +62,9 @@ class Delivery:
             if route.channel == channel:
                 self._nursery.start_soon(self._drain, route)
 
-    async def send(self, session_key: str, route: Route, text: str) -> None:
+    async def send(self, session_key: str, route: Route, text: str, outgoing_id: str = "") -> None:
         """Put a message that answers no turn in the outbox."""
-        outbox = [Outgoing(id=uuid.uuid4().hex, session_key=session_key, route=route, text=text)]
+        outbox = [Outgoing(id=outgoing_id or uuid.uuid4().hex, session_key=session_key, route=route, text=text)]
         await self._storage.settle((), outbox)
         self.take(outbox)
 
@@ -101,12 +104,14 @@ class Delivery:
         del self._chats[route]
 
     async def _offer(self, outgoing: Outgoing) -> None:
+        refusal = "The courier failed."
         for attempt in range(MAX_ATTEMPTS):
             try:
                 await self._couriers[outgoing.route.channel](outgoing)
                 return
             except DeliveryError as error:
                 log.warning("%s did not take reply %s: %s", outgoing.route.channel, outgoing.id, error)
+                refusal = str(error)
                 if error.permanent:
                     break
                 await trio.sleep(error.retry_after_s or min(2**attempt, MAX_PAUSE_S))
@@ -114,6 +119,9 @@ class Delivery:
                 log.exception("The courier of %s failed", outgoing.route.channel)
                 break
         log.error("Gave up on reply %s of session %s", outgoing.id, outgoing.session_key)
+        self.refusals[outgoing.id] = refusal
+        if len(self.refusals) > MAX_REFUSALS:
+            del self.refusals[next(iter(self.refusals))]
 
 
 def _words_for(message: Inbound, outcome: Outcome) -> str:
@@ -121,6 +129,8 @@ def _words_for(message: Inbound, outcome: Outcome) -> str:
         return ""
     if outcome.status == "answered":
         return outcome.text
+    if message.options.quiet_failure:
+        return ""
     if outcome.status == "failed":
         # A provider's error can describe the owner's account.
         reason = outcome.reason if message.sender.owner or message.command else "Please try again later."

@@ -43,10 +43,11 @@ async def deliver(engine: Engine, job: Job, task: Task, run: Run, reply: str) ->
 
 async def _speak_for_command(engine: Engine, job: Job, route: Route, run: Run, reply: str) -> None:
     """What the engine does for a turn."""
-    if run.status == "error" and not job.state.consecutive_errors:
-        reply = f"⚠️ The job {job.name!r} failed. {run.error}"
+    home = home_of(engine.config, job)
     if reply:
-        await engine.delivery.send(home_of(engine.config, job), route, reply)
+        await engine.delivery.send(home, route, reply, run.run_id)
+    elif run.status == "error" and not job.state.consecutive_errors:
+        await engine.delivery.send(home, route, f"⚠️ The job {job.name!r} failed. {run.error}")
 
 
 async def _follow(engine: Engine, home: str, route: Route, run: Run) -> Run:
@@ -60,7 +61,11 @@ async def _follow(engine: Engine, home: str, route: Route, run: Run) -> Run:
     with trio.move_on_after(CHAT_PATIENCE_S):
         while run.run_id in engine.delivery.waiting_ids(route):  # noqa: ASYNC110
             await trio.sleep(_LOOK_AGAIN_S)
-        return structs.replace(run, delivery_status="unknown")
+        if refusal := engine.delivery.refusals.get(run.run_id):
+            raise DeliveryError(engine.config.redact(refusal))
+        # Among several nodes another may have the channel. After a restart its answer is forgotten.
+        is_known = not engine.nodes.are_several and engine.uptime_s * 1000 >= engine.clock() - run.ts
+        return structs.replace(run, delivery_status="delivered" if is_known else "unknown")
     late = f"{route.channel} had not taken the reply after {CHAT_PATIENCE_S} s. It was left in the outbox."
     return structs.replace(run, delivery_status="unknown", delivery_error=late)
 
