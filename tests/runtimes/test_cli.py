@@ -44,6 +44,13 @@ async def test_the_prompt_stays_text_and_the_answer_is_streamed_and_stored(stage
     assert program.is_gone
 
 
+async def test_a_program_does_not_inherit_the_token_that_the_gateway_made_up(stage, monkeypatch):
+    monkeypatch.setenv("COPIED", token := "made-up-0123456789abcdef")
+    engine = await stage.start("mine/m", {})
+    (engine.config.own_dir / "token").write_text(token)
+    assert "COPIED" not in (await exchange(stage, "hello")).env
+
+
 @pytest.mark.parametrize(
     ("output", "printed", "status", "text", "tokens"),
     [

@@ -54,7 +54,8 @@ class IMessage(Channel):
 
         self._is_blocked = trio.Event()
         database = ["--db", _expanded(settings.db_path)] if settings.db_path else []
-        argv, environment = [_expanded(settings.cli_path or "imsg"), "rpc", *database], child_environment(link.config)
+        argv = [_expanded(settings.cli_path or "imsg"), "rpc", *database]
+        environment = await child_environment(link.config)
         async with (
             open_child(argv, env=environment, cwd=None, on_request=_refuse, on_notification=note) as child,
             open_plain_nursery() as nursery,

@@ -16,12 +16,10 @@ MASK: Final = "[secret hidden by the gateway]"
 """Unlike `***` it occurs nowhere else, so an attempt to write it back can be recognised."""
 
 
-def child_environment(config: Config) -> dict[str, str]:
-    return KnownSecrets(config).child_environment()
-
-
-def masked(config: Config, text: str) -> str:
-    return KnownSecrets(config).masked(text)
+async def child_environment(config: Config) -> dict[str, str]:
+    secrets = KnownSecrets(config)
+    await secrets.refresh()
+    return secrets.child_environment()
 
 
 class KnownSecrets:

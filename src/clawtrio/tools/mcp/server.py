@@ -142,7 +142,7 @@ class Server:
             AsyncExitStack() as record,
             open_child(
                 [settings.command, *settings.args],
-                env=child_environment(config) | own_env,
+                env=await child_environment(config) | own_env,
                 cwd=Path(folder).expanduser() if folder else None,  # noqa: ASYNC240
                 on_request=_answer,
                 on_notification=self._notified,
