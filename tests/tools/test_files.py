@@ -1,10 +1,12 @@
 import base64
+import io
 import os
 import random
 
 import pytest
 import trio
 from msgspec.structs import replace
+from PIL import Image as Pillow
 
 from clawtrio.envelope import TurnOptions
 from clawtrio.messages import Image
@@ -49,13 +51,16 @@ async def test_unusual_files(tmp_path):
         run = bench.run()
         for name, data in [("bom", b"\xef\xbb\xbfa\r\nb\r\n"), ("bin", b"a\0b"), ("pic", PNG), ("empty", b"")]:
             bench.file(name, data)
-        bench.file("huge.png", PNG + bytes(4_000_000))
+        bench.file("huge.png", PNG + bytes(20_000_000))
+        Pillow.effect_noise((3000, 1500), 60).save(bench.workspace / "photo.jpg", quality=100)
         bench.file("wide", "x" * 3_000_000 + "\nnext\n")
         os.mkfifo(bench.workspace / "fifo")
         (bench.workspace / "loop").symlink_to("loop")
         assert await run.ok("read", path="bom") == "a\nb\n"
         assert await run.ok("read", path="empty") == "(empty)"
         assert (await run.call("read", path="pic")).content == (Image(base64.b64encode(PNG).decode(), "image/png"),)
+        [photo] = (await run.call("read", path="photo.jpg")).content
+        assert Pillow.open(io.BytesIO(base64.b64decode(photo.data))).size == (2000, 1000)
         assert "smaller" in await run.fails("read", path="huge.png")
         assert "binary" in await run.fails("read", path="bin")
         assert "line is cut" in await run.ok("read", path="wide")

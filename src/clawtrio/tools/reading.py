@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, Final
 
+from clawtrio.context.shrink import shrink
 from clawtrio.errors import ToolError
 from clawtrio.messages import Image, Text
 from clawtrio.tools.api import Content
@@ -16,7 +17,7 @@ from clawtrio.tools.workspace import open_regular
 
 MAX_LINES: Final = 2000
 MAX_CHARS: Final = 50_000
-_MAX_IMAGE_BYTES: Final = 3_750_000  # 5 MB in Base64, the lowest limit among the model APIs.
+_MAX_IMAGE_BYTES: Final = 20_000_000
 _MAX_LINE_BYTES: Final = 5 * MAX_CHARS
 _MAX_SKIPPED_BYTES: Final = 1 << 30
 _BLOCK_BYTES: Final = 1 << 18
@@ -46,7 +47,8 @@ def show(target: Path, first: int = 1, count: int = MAX_LINES, *, resume_by: str
 
 def _image(data: bytes, mime_type: str) -> Image:
     if len(data) > _MAX_IMAGE_BYTES:
-        raise ToolError(f"The image is over {_MAX_IMAGE_BYTES / 1e6} MB. Make a smaller copy and read that.")
+        raise ToolError(f"The image is over {_MAX_IMAGE_BYTES // 10**6} MB. Make a smaller copy and read that.")
+    data, mime_type = shrink(data) or (data, mime_type)  # The original stays in its file, so the transcript needs none.
     return Image(base64.b64encode(data).decode(), mime_type)
 
 

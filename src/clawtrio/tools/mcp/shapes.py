@@ -15,7 +15,7 @@ from clawtrio.messages import Image, Text
 from clawtrio.tools.api import Content
 
 _IMAGE_TYPES: Final = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_MAX_IMAGE_CHARS: Final = 5_000_000
+_MAX_IMAGE_CHARS: Final = 27_000_000
 
 
 class Hello(Struct, frozen=True, rename="camel"):
