@@ -126,6 +126,9 @@ def test_queueing_stopping_and_commands_by_keyboard(start, visit):
     call.part("Half an answer")
     expect(page.get_by_text("Half an answer")).to_be_visible()
     field.press("Escape")
+    stopped = page.locator("article", has_text="Stopped before it ran.")
+    expect(stopped).to_contain_text("three")
+    stopped.get_by_role("button", name="Send again").press("Enter")
     site.next_call().say("Third answer")
     expect(page.locator(".markdown:visible")).to_have_text(["Half an answer", "Third answer"])
     expect(page.get_by_text("Stopped", exact=True)).to_be_visible()
@@ -213,6 +216,8 @@ def test_long_lists_marks_and_branches(start, visit, tmp_path):
     site.start()
     assert page.get_by_label("Conversation").evaluate(read_all, [-1000, "m0"]) == 399
     expect(page.get_by_text("m300", exact=True)).to_have_count(0)
+    page.get_by_label("Conversation").evaluate("scroller => scroller.scrollTop = 0")
+    expect(page.get_by_text("m0", exact=True)).to_be_in_viewport()
     assert page.get_by_label("Conversation").evaluate(read_all, [600, "m379"]) == 399
 
     page.get_by_role("navigation").evaluate("list => list.scrollTop = list.scrollHeight")

@@ -55,7 +55,7 @@ export class ChatView {
     this.#header = new Header(app, key);
     const below = [this.#reply.element, this.#unsent, this.#status];
     this.#timeline = new Timeline((before) => this.#olderPage(before), below, signal);
-    const stop = () => this.#abort(this.#running.runId);
+    const stop = () => this.#abort();
     this.#composer = new Composer(app, key, { send: (text, files) => this.#send(text, files), stop }, signal);
     const dock = h(".dock", h(".column", this.#requests, this.#composer.element));
     this.element = h(".view", this.#header.element, this.#timeline.element, dock, this.#announcer);

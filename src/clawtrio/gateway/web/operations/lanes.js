@@ -9,24 +9,15 @@ const LISTED_TURNS = 200;
 const LISTED_ENDED = 5;
 const DRAWN_SLOTS = 32;
 const QUIET_MS = 30_000;
-const STALLED_MS = 120_000;
 const ACTIVITIES = { model: "Model", tool: "Tool", waiting: "Waiting", stopping: "Stopping" };
 const TONES = { answered: "good", failed: "bad", dropped: "warn" };
 
-export function lanes({ connection, signal, act }) {
-  /** By run id, when the watchdog last warned of it. Its limit can be set far below ours. */
-  const warnedAt = new Map();
-  const onAgent = ({ runId, stream, data, ts }) => {
-    if (stream === "diagnostic" && data.kind !== "session.long_running") warnedAt.set(runId, ts);
-  };
-  connection.on("agent", onAgent, signal);
-
-  function state({ runId, activity, quietMs, joined, position, behind }, now) {
+export function lanes({ act }) {
+  function state({ activity, quietMs, stalled, joined, position, behind }) {
     if (joined) return badge("Joined");
     if (!activity) return badge(behind.startsWith("lane:") ? "Waits for a slot" : `Queued #${position}`);
     if (activity === "waiting") return badge(ACTIVITIES.waiting);
-    const hasStalled = quietMs >= STALLED_MS || warnedAt.get(runId) >= now - quietMs;
-    if (hasStalled) return badge(`Stalled ${duration(quietMs)}`, "bad");
+    if (stalled) return badge(`Stalled ${duration(quietMs)}`, "bad");
     return quietMs >= QUIET_MS ? badge(`Quiet ${duration(quietMs)}`, "warn") : badge(ACTIVITIES[activity], "good");
   }
 
@@ -36,7 +27,7 @@ export function lanes({ connection, signal, act }) {
         "li",
         { "data-key": turn.runId, "data-phase": turn.phase },
         h("span.clipped", { dir: "auto" }, turn.preview || "An image"),
-        state(turn, now),
+        state(turn),
         h("small", duration(now - turn.acceptedAt)),
         iconButton("close", "Stop this turn", act("chat.abort", { sessionKey, runId: turn.runId })),
       );
