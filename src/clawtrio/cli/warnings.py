@@ -8,7 +8,6 @@ from typing import Final
 from clawtrio.cli.benchmark.display import printable
 from clawtrio.config.resolved import Config
 
-
 _REPORTED: Final = ("clawtrio.gateway", "clawtrio.turns")
 """These warn of failed turns and requests, which the command reports itself."""
 
