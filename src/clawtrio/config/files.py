@@ -67,7 +67,7 @@ class Reader:
         return table
 
     def _file(self, path: Path, text: str, key: Key, chain: tuple[Path, ...]) -> Any:
-        return self._node(_parse(path, text), str(path), key, (*chain, path.resolve()))
+        return self._node(parse_json5(path, text), str(path), key, (*chain, path.resolve()))
 
     def _node(self, node: Any, source: str, key: Key, chain: tuple[Path, ...]) -> Any:
         if len(key) > MAX_NESTING:
@@ -109,7 +109,7 @@ class Reader:
         return self._file(path, text, key, chain)
 
 
-def _parse(path: Path, text: str) -> Any:
+def parse_json5(path: Path, text: str) -> Any:
     if re.fullmatch(_ONLY_COMMENTS, text):
         return {}
     try:

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from clawtrio.config.files import parse_json5
 from clawtrio.errors import StorageError
 from clawtrio.jsontext import decode_json
 
@@ -46,7 +47,5 @@ def _from_database(database: Path) -> list[dict[str, Any]]:
 def _from_file(path: Path) -> list[dict[str, Any]]:
     if not path.exists() or not (text := path.read_text(encoding="utf-8-sig")).strip():
         return []
-    import json5
-
-    store = json5.loads(text)
+    store = parse_json5(path, text)
     return [job for job in (store.get("jobs", []) if isinstance(store, dict) else store) if isinstance(job, dict)]
