@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from clawtrio.config.files import parse_json5
-from clawtrio.errors import StorageError
+from clawtrio.errors import ConfigError, StorageError
 from clawtrio.jsontext import decode_json
 
 _decoder = msgspec.json.Decoder(dict[str, Any])
@@ -22,7 +22,7 @@ def read_jobs(database: Path, old_file: Path) -> list[dict[str, Any]]:
     """From its database, or else from the file of older versions."""
     try:
         return (_from_database(database) if database.exists() else []) or _from_file(old_file)
-    except (OSError, sqlite3.Error, ValueError, TypeError) as error:
+    except (OSError, sqlite3.Error, ValueError, TypeError, ConfigError) as error:
         raise StorageError(f"OpenClaw's cron jobs in {database} or {old_file} cannot be read: {error}") from None
 
 
