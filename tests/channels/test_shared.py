@@ -223,6 +223,8 @@ async def test_the_message_tool(scene):
         ("owner", "missing.txt", {}, "No such file"),
         ("owner", "file:///a.txt", {}, "not a URL"),
         ("owner", "a.txt", {"channels": {"telegram": {"mediaMaxMb": 0}}}, "larger than 0 MB"),
+        ("owner", "keys.txt", {}, "holds one of the gateway's secrets"),
+        ("ann", "keys.txt", {"clawtrio": {"guestTools": ["message", "read"]}}, "holds one of the gateway's secrets"),
         ("owner", "a.txt", {"tools": {"deny": ["read"]}}, "takes the `read` tool"),
         ("ann", "a.txt", {"clawtrio": {"guestTools": ["message"]}}, "takes the `read` tool"),
     ],
@@ -231,6 +233,7 @@ async def test_the_message_tool_sends_only_a_file_that_could_be_read(scene, who,
     (workspace := scene.state / "workspace").mkdir(exist_ok=True)
     for path in (workspace / "a.txt", scene.state / "secret.txt"):
         path.write_text("private")
+    (workspace / "keys.txt").write_bytes(b"\xff token=" + TOKEN.encode())
     (workspace / "link.txt").symlink_to(scene.state / "secret.txt")
     async with scene.running(config, allowFrom=["1001", "*"]):
         (await scene.begin(who, "Send it")).answer(tool_call("message", media=media, message="Here"))
@@ -248,6 +251,28 @@ async def test_a_file_needs_one_approval_among_guests(scene, guest_tools):
             scene.fake.say("owner", answer, group=True)
             call = await scene.next_call()
             assert result in call.news
+
+
+@pytest.mark.parametrize("guest_tools", [[], ["message"], ["message", "read"]])
+@pytest.mark.parametrize("content", [{"media": "a.txt"}, {"message": "What the owner told me"}])
+async def test_among_guests_the_owner_is_shown_which_other_chat_is_written_to(scene, guest_tools, content):
+    async with scene.running({"clawtrio": {"guestTools": guest_tools}}):
+        (await scene.begin("owner", "Hello", **GROUP)).answer(tool_call("message", target="1002", **content))
+        await until(lambda: any('"1002"' in text for text in scene.fake.texts("group")), 60)
+        scene.fake.say("owner", "/approve deny", group=True)
+        assert "did not approve" in (await scene.next_call()).news
+        assert scene.fake.texts("ann") == []
+
+
+@pytest.mark.parametrize("words", ["/stop", "stop", "/approve"])
+async def test_a_download_does_not_keep_the_owner_from_a_running_turn(scene, monkeypatch, words):
+    monkeypatch.setattr("clawtrio.channels.telegram.Telegram.fetch", lambda *_: trio.sleep_forever())
+    async with scene.running():
+        (await scene.begin("owner", "Hello", **GROUP)).answer(tool_call("write", path="a.txt", content=""))
+        await until(scene.engine.approvals.pending)
+        scene.fake.say("ann", "Look", file=("a.txt", "text/plain", b"x"), **GROUP)
+        scene.fake.say("owner", words, **GROUP)
+        await until(lambda: not scene.engine.approvals.pending(), 30)
 
 
 async def test_a_message_with_a_file_waits_until_the_engine_has_room(scene):

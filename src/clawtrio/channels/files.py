@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Final
 
@@ -43,7 +44,7 @@ async def unpack(channel: Channel, files: tuple[File, ...], agent: Agent) -> tup
     return images, notes
 
 
-def pack(channel: Channel, workspace: Path, path: str, name: str | None) -> Upload:
+def pack(channel: Channel, workspace: Path, path: str, name: str | None, secrets: Iterable[str]) -> Upload:
     """It blocks. Raises `ToolError` or `DeliveryError`."""
     import mimetypes
 
@@ -52,6 +53,8 @@ def pack(channel: Channel, workspace: Path, path: str, name: str | None) -> Uplo
         data = read_within(target, _max_bytes(channel))
     if not data:
         raise ToolError(f"{path} is empty.")
+    if any(secret.encode(errors="replace") in data for secret in secrets):  # Which `read` would have masked.
+        raise ToolError(f"{path} holds one of the gateway's secrets, and is not sent.")
     name = _plain_name(name or target.name)
     mime_type, compression = mimetypes.guess_type(name)
     return Upload(name, mime_type if mime_type and not compression else "application/octet-stream", data, target)

@@ -22,6 +22,7 @@ from clawtrio.engine.engine import Engine
 from clawtrio.envelope import Inbound, Route, Sender, TurnOptions
 from clawtrio.errors import ConfigError
 from clawtrio.keys import agent_of
+from clawtrio.queue.stop_words import means_stop
 
 log = logging.getLogger("clawtrio.channels")
 
@@ -75,7 +76,7 @@ class Intake:
         run_id = f"{route.channel}-{hashlib.sha256(identity).hexdigest()[:32]}"
         if message.files and await engine.turns.get(run_id):
             return True
-        if inbox and inbox.has_to_wait(message):
+        if inbox and inbox.has_to_wait(message) and not self._is_for_running_turn(key, message):
             await inbox.hold(message)
             return True
         images, notes = await files.unpack(self._channel, message.files, agent)
@@ -92,6 +93,13 @@ class Intake:
         if turn.origin != "repeated":
             await self._label(key, route, message)
         return True
+
+    def _is_for_running_turn(self, key: str, message: Incoming) -> bool:
+        """A stop or an approval must not wait for somebody's download."""
+        if message.files or not (self.gate.may_command(message) and self._engine.turns.is_running(key)):
+            return False
+        found = find_command(message.text, ())
+        return found[0].name in ("stop", "approve") if found else means_stop(message.text)
 
     def _sender(self, message: Incoming) -> Sender:
         owner = self.gate.is_owner(message)

@@ -15,10 +15,13 @@ from clawtrio.errors import DeliveryError, ToolError
 from clawtrio.tools.api import Tool, ToolContext
 from clawtrio.tools.function import builtin_tool
 from clawtrio.tools.rights import granted_to_guests
+from clawtrio.tools.secrets import KnownSecrets
 from clawtrio.tools.supervision import confirm
 
 
 def message_tool(engine: Engine, names: list[str], account_for: Callable[[Route], Account | None]) -> Tool:
+    secrets = KnownSecrets(engine.config)
+
     async def message(
         context: ToolContext,
         message: str = "",
@@ -60,10 +63,14 @@ def message_tool(engine: Engine, names: list[str], account_for: Callable[[Route]
             raise ToolError(f"The config does not allow this session to send on {name}.")
         if dry_run:
             return f"It would be sent to {route.to} on {name}."
+        is_private = bool(media) and not _may_anyone_read(engine, context)
+        if turn.options.supervised and (is_private or route != here):  # It may be a guest's idea.
+            shown = {"channel": name, "target": route.to, "media": media, "message": text}
+            await confirm(engine.config, context, "message", {key: value for key, value in shown.items() if value})
         report = []
         if media:
-            await _check_may_read(engine, context, media)
-            await _send_file(account, route, context, media, filename)
+            await secrets.refresh()
+            await _send_file(account, route, context, media, filename, secrets)
             report.append(f"The file has been sent to {route.to} on {name}.")
         if text:
             await engine.delivery.send(turn.session_key, route, text)
@@ -73,23 +80,26 @@ def message_tool(engine: Engine, names: list[str], account_for: Callable[[Route]
     return builtin_tool(message, "messaging", sequential=True)
 
 
-async def _check_may_read(engine: Engine, context: ToolContext, path: str) -> None:
-    """Sending a file shows it, so it takes the rights, and the approval, that reading the whole workspace does."""
-    turn, reader = context.message, next((tool for tool in context.tools if tool.name == "read"), None)
+def _may_anyone_read(engine: Engine, context: ToolContext) -> bool:
+    """Sending a file shows it, so this raises `ToolError` unless the turn may read the whole workspace."""
+    reader = next((tool for tool in context.tools if tool.name == "read"), None)
     if reader and granted_to_guests(engine.config, reader):
-        return
-    if not (reader and turn.sender.owner):
+        return True
+    if not (reader and context.message.sender.owner):
         raise ToolError("Sending a file takes the `read` tool, with the whole workspace.")
-    if turn.options.supervised:
-        await confirm(engine.config, context, "message", {"media": path})
+    return False
 
 
-async def _send_file(account: Account, route: Route, context: ToolContext, path: str, name: str | None) -> None:
+async def _send_file(
+    account: Account, route: Route, context: ToolContext, path: str, name: str | None, secrets: KnownSecrets
+) -> None:
     """Not through the outbox: the model can do something about a file that a service refuses, if it is told."""
     if "://" in path:
         raise ToolError("`media` is the path of a file in the workspace, not a URL.")
     try:
-        upload = await trio.to_thread.run_sync(files.pack, account.channel, context.workspace, path, name)
+        upload = await trio.to_thread.run_sync(
+            files.pack, account.channel, context.workspace, path, name, secrets.values
+        )
         await account.channel.send_file(route, upload)
     except DeliveryError as error:
         advice = f" Try again in {error.retry_after_s:g} s." if error.retry_after_s else ""
