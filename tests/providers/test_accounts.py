@@ -3,6 +3,7 @@
 import pytest
 import trio
 
+from clawtrio.context.estimate import estimate, estimate_text
 from clawtrio.errors import ModelError
 from clawtrio.messages import UserMessage
 from clawtrio.nursery import open_plain_nursery
@@ -23,6 +24,10 @@ async def server():
         if call.model == "m" and (size := call.tokens + call.body["max_tokens"]) > RATE:
             words = f"Request too large for model `m` on tokens per minute (TPM): Limit {RATE}, Requested {size}"
             await call.fail(413, words, "rate_limit_exceeded")
+        elif call.model == "down" and call.tokens > RATE:
+            await call.fail(400, "Something went wrong on our side.")
+        elif call.model == "unpaid":
+            await call.fail(402, "No credit.")
         else:
             await call.say(f"From {call.model}.")
 
@@ -56,6 +61,32 @@ async def test_a_fallback_comes_before_a_summary(talk):
     assert ([outcome.text for outcome in outcomes], compactions) == (["From m.", "From spare."], 0)
 
 
+async def test_a_small_fallback_does_not_shrink_the_conversation_of_a_model_that_is_down(talk):
+    outcomes, compactions = await talk(*["word " * 2000] * 3, models=("down", "m"))
+    assert (outcomes[-1].status, compactions) == ("failed", 0)
+
+
+async def test_a_small_fallback_serves_on_when_the_first_model_is_out_for_good(talk):
+    outcomes, _ = await talk(*["word " * 1000] * 6, models=("unpaid", "m"))
+    assert [outcome.text for outcome in outcomes] == ["From m."] * 6
+
+
+async def test_a_request_that_may_fit_googles_rate_waits_before_anything_is_summarised(world):
+    await world.start()
+    for text in ("word " * 3000, "word " * 3000):
+        turn, call = await world.begin(text)
+        call.answer("ok")
+        await ended(turn)
+    turn, call = await world.begin("Go on")
+    limit = (estimate_text(call.request.system) + sum(map(estimate, call.request.messages))) * 5 // 4
+    refusal = ModelError(f"Quota exceeded: input_token_count, limit: {limit}", "rate_limit", retry_after_s=40)
+    open_from_s = trio.current_time() + 40
+    world.model.otherwise = lambda request: refusal if trio.current_time() < open_from_s else "Done."
+    call.answer(refusal)
+    assert (await ended(turn)).text == "Done."
+    assert len(world.model.requests) == 4
+
+
 async def test_a_message_that_can_never_fit_says_why_and_the_next_is_answered(talk):
     (large, small), _ = await talk("word " * 6000, "hi")
     assert f"Limit {RATE}" in large.reason
@@ -75,7 +106,7 @@ async def test_a_message_that_can_never_fit_says_why_and_the_next_is_answered(ta
 )
 def test_which_rate_limits_no_wait_will_lift(words, rate):
     request = Request(model=None, system="", messages=[UserMessage("word" * 10_000)])
-    assert outgrown_rate(ModelError(words, "rate_limit"), request) == rate
+    assert outgrown_rate(ModelError(words, "rate_limit"), request, has_waited=True) == rate
 
 
 @pytest.mark.parametrize(

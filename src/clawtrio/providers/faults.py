@@ -132,7 +132,7 @@ def retry_after_s(headers: Mapping[str, str], now_ms: int) -> float | None:
     return None
 
 
-def outgrown_rate(error: ModelError, request: Request) -> int | None:
+def outgrown_rate(error: ModelError, request: Request, *, has_waited: bool) -> int | None:
     """The account's tokens a minute, if this request alone is over them, so that no wait will help."""
     if error.fault != "rate_limit":
         return None
@@ -140,7 +140,8 @@ def outgrown_rate(error: ModelError, request: Request) -> int | None:
         limit, size = int(found[1]), int(found[2])
     elif found := re.search(r"input_token_count, limit: (\d{1,12})", str(error)):  # Google does not say the size.
         estimated = estimate_text(request.system) + sum(map(estimate, request.messages))
-        limit, size = int(found[1]), estimated * 3 // 2  # Code and logs are that much denser than the estimate.
+        # Code and logs are that much denser than the estimate. Prose is not, and a wait may do for it.
+        limit, size = int(found[1]), estimated * 3 // 2 if has_waited else estimated
     else:
         return None
     return limit if MIN_TOKEN_RATE <= limit < size else None

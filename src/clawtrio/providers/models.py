@@ -111,7 +111,6 @@ class Models:
         if any(model.sees_images for model in chain):
             request = replace(request, messages=await self._shrinker.fit(request.messages))
         failures: dict[str, ModelError] = {}
-        is_over_rate = False
         while routes:
             route, *routes = routes
             try:
@@ -120,7 +119,6 @@ class Models:
                 if error.fault == "overflow":
                     relay.take_back()
                     raise
-                is_over_rate = is_over_rate or bool(outgrown_rate(error, request))
                 if error.fault in ("auth", "billing"):
                     self._keyring.forget()
                 elif error.fault not in KEY_FAULTS or route.model.ref in failures:
@@ -129,7 +127,9 @@ class Models:
         # The primary's fault is the one to act on, whichever model was tried first.
         errors = [(model.ref, failures[model.ref]) for model in chain]
         message = "\n".join(f"{ref}: {error}" for ref, error in errors)
-        if is_over_rate:  # Nobody takes it at this size, now or later.
+        # A summary loses detail for good, so a small fallback is no reason for one while a better model may return.
+        usable = next((error for _, error in errors if error.fault not in ("auth", "billing", "not_found")), None)
+        if usable and outgrown_rate(usable, request, has_waited=True):
             relay.take_back()
             raise ModelError(message, "overflow")
         raise ModelError(message, errors[0][1].fault, retry_after_s=errors[0][1].retry_after_s)
@@ -174,7 +174,7 @@ class Models:
             if refuses_images(error) and (fewer := with_fewer_images(request.messages)):
                 request = replace(request, messages=fewer)
                 continue
-            if rate := outgrown_rate(error, request):
+            if rate := outgrown_rate(error, request, has_waited=failures > 0):
                 if output_limit(request) <= rate // 4:
                     raise error  # The route stays in good health, since it serves smaller requests.
                 request = replace(request, max_tokens=rate // 4)  # Room for the answer counts against the rate too.
