@@ -129,6 +129,13 @@ async def test_a_stream_has_its_pieces_its_usage_and_its_errors(serve):
     assert "No." in chunks(await served.http("POST", PATH, asked))[-1]["error"]["message"]
 
 
+async def test_pieces_that_are_waiting_go_out_as_one(serve):
+    served = await serve(COMPLETIONS, ScriptedModel(["word "] * 1000))
+    _, *pieces, _ = chunks(await served.http("POST", PATH, question(stream=True)))
+    assert "".join(piece["choices"][0]["delta"]["content"] for piece in pieces).split() == ["word"] * 1000
+    assert len(pieces) < 100
+
+
 def test_a_stream_goes_on_after_a_retry_only_if_the_text_is_repeated():
     said = _Said()
     said.add("One. Tw")

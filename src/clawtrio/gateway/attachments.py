@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import binascii
 from collections.abc import Iterable
+from contextlib import suppress
+
+import msgspec
 
 from clawtrio.envelope import Attachment
 from clawtrio.errors import InvalidRequest
@@ -47,9 +49,7 @@ def unpack(uploads: Iterable[Upload]) -> tuple[list[Attachment], str]:
 
 
 def _decode(encoded: str, name: str) -> bytes:
-    try:
-        if data := binascii.a2b_base64("".join(encoded.split()), strict_mode=True):
+    with suppress(msgspec.ValidationError):  # It decodes three times as fast as `binascii`.
+        if data := msgspec.convert("".join(encoded.split()), bytes):
             return data
-    except ValueError:
-        pass
     raise InvalidRequest(f"The content of {name[:100]!r} is empty, or is not base64.")

@@ -32,6 +32,8 @@ _MODEL_NAME: Final = re.compile(r"(?:openclaw|clawtrio)(?:[/:](.+))?|agent:(.+)"
 # OpenAI's clients repeat a request that fails with a 5xx, and the turn's tools may already have run.
 _NO_RETRY: Final = {"x-should-retry": "false"}
 
+_Change = events.TextDelta | events.TextReset
+
 
 class _ImageUrl(Struct):
     url: str
@@ -238,19 +240,15 @@ async def _stream(exchange: Exchange, turn: Turn, head: Json, with_usage: bool) 
         opening = b"" if exchange.has_begun_response else chunk(role="assistant", content="")
         await exchange.stream(opening + data, "text/event-stream", last=last)
 
-    said, happenings = _Said(), turn.events()
+    said, backlog = _Said(), _Backlog()
     try:
-        while True:
-            with trio.move_on_at(quiet_from_s + KEEP_ALIVE_S) as wait:
-                happening = await anext(happenings, None)
-            if wait.cancelled_caught:
-                await send(b": working\n\n")
-            elif happening is None:
-                break
-            elif isinstance(happening, events.TextReset):
-                said.rewind(happening.text)
-            elif isinstance(happening, events.TextDelta) and (text := said.add(happening.text)):
-                await send(chunk(content=text))
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(backlog.gather, turn)
+            while backlog.changes or not backlog.is_complete:
+                if not await backlog.wait(quiet_from_s + KEEP_ALIVE_S):
+                    await send(b": working\n\n")
+                elif text := "".join(map(said.follow, backlog.take())):
+                    await send(chunk(content=text))
         outcome = _checked(await turn.outcome())
         said.check_complete()
     except HttpError as error:
@@ -262,12 +260,45 @@ async def _stream(exchange: Exchange, turn: Turn, head: Json, with_usage: bool) 
         await send(chunk("stop") + usage + b"data: [DONE]\n\n", last=True)
 
 
+class _Backlog:
+    """The changes to a turn's text since the last write, since a write costs far more than a piece of text."""
+
+    def __init__(self) -> None:
+        self.changes: list[_Change] = []
+        self.is_complete = False
+        self._news = trio.Event()
+
+    async def gather(self, turn: Turn) -> None:
+        with suppress(ClawtrioError):  # `turn.outcome` raises it again.
+            async for event in turn.events():
+                if isinstance(event, _Change):
+                    self.changes.append(event)
+                    self._news.set()
+        self.is_complete = True
+        self._news.set()
+
+    async def wait(self, deadline_s: float) -> bool:
+        with trio.move_on_at(deadline_s):
+            await self._news.wait()
+        return self._news.is_set()
+
+    def take(self) -> list[_Change]:
+        changes, self.changes, self._news = self.changes, [], trio.Event()
+        return changes
+
+
 class _Said:
     """A stream cannot take text back. A model that is asked again must repeat it, or the stream fails."""
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
         self._owed = ""
+
+    def follow(self, change: _Change) -> str:
+        if isinstance(change, events.TextDelta):
+            return self.add(change.text)
+        self.rewind(change.text)
+        return ""
 
     def rewind(self, standing: str) -> None:
         self._owed = "".join(self._pieces)[len(standing) :]
