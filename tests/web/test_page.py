@@ -186,6 +186,18 @@ def test_no_message_is_lost_or_doubled_when_the_connection_breaks(start, visit):
     assert len(site.model.calls) == 2
 
 
+def test_a_call_and_its_result_are_one_card_across_pages(start, visit, tmp_path):
+    calls = [{"type": "toolCall", "id": f"c{number}", "name": "read", "arguments": {}} for number in range(45)]
+    messages = [{"role": "assistant", "content": calls}]
+    messages += ({"role": "toolResult", "toolCallId": call["id"], "content": "Found"} for call in calls)
+    entries = [entry("message", f"m{at + 1}", f"m{at}", message=message) for at, message in enumerate(messages)]
+    store_sessions(tmp_path, {"main": [said("m0", None), *entries, said("last", entries[-1]["id"])]})
+    page = visit(start().link, viewport={"width": 1000, "height": 4000})
+    expect(page.get_by_text("m0", exact=True)).to_be_attached()
+    expect(page.locator(".tool[data-state=done]")).to_have_count(45)
+    expect(page.locator(".tool")).to_have_count(45)
+
+
 def test_long_lists_marks_and_branches(start, visit, tmp_path):
     long = [said(f"m{number}", f"m{number - 1}" if number else None) for number in range(400)]
     long.append(entry("compaction", "c", "m399", summary="The gist", firstKeptEntryId="m398", tokensBefore=9000))

@@ -17,7 +17,9 @@ export class Timeline {
   #fetchPage;
   #latest = new Stretch();
   #before = null;
-  #cursors = new WeakMap();
+  /** The tool results at the top of what is loaded. They are drawn with the page that has their calls. */
+  #strays = [];
+  #sources = new WeakMap();
   #nearPages = new Set();
   #isAtEnd = true;
   #lastTop = 0;
@@ -68,8 +70,10 @@ export class Timeline {
     this.#nearPages.clear();
     this.#pages.replaceChildren();
     this.#latest = stretchFor(page);
-    this.messages = [];
-    this.#append(page.messages, streamed);
+    const { strays, own } = apart(page);
+    this.#strays = strays;
+    this.messages = [...strays];
+    this.#append(own, streamed);
     stale.replaceWith(this.#latest.element);
     this.goToEnd();
     this.#awaitOlder(page.before);
@@ -128,13 +132,14 @@ export class Timeline {
   }
 
   async #loadOlder() {
-    const [cursor, latest] = [this.#before, this.#latest];
+    const [cursor, strays, latest] = [this.#before, this.#strays, this.#latest];
     this.#watcher.unobserve(this.#top);
     try {
       const older = await this.#fetchPage(cursor);
       if (latest !== this.#latest) return;
-      const page = h(".page", drawn(older));
-      this.#cursors.set(page, cursor);
+      const page = h(".page", drawn(older, strays));
+      this.#sources.set(page, { cursor, strays });
+      this.#strays = apart(older, strays).strays;
       this.#keepingPlace(() => {
         this.#pages.prepend(page);
         this.#awaitOlder(older.before);
@@ -148,10 +153,11 @@ export class Timeline {
 
   async #refill(page) {
     try {
-      const older = await this.#fetchPage(this.#cursors.get(page));
+      const { cursor, strays } = this.#sources.get(page);
+      const older = await this.#fetchPage(cursor);
       if (!this.#nearPages.has(page)) return;
       this.#resize(page, () => {
-        page.replaceChildren(drawn(older));
+        page.replaceChildren(drawn(older, strays));
         page.style.height = "";
       });
     } catch (error) {
@@ -179,8 +185,16 @@ function stretchFor(page) {
   return stretch;
 }
 
-function drawn(page) {
+/** A page's messages, and the `later` strays, split where the results of an earlier page's calls end. */
+function apart({ messages, before }, later = []) {
+  const own = [...messages, ...later];
+  const strays = [];
+  while (before && own[0]?.role === "toolResult") strays.push(own.shift());
+  return { strays, own };
+}
+
+function drawn(page, later) {
   const stretch = stretchFor(page);
-  for (const message of page.messages) stretch.add(message);
+  for (const message of apart(page, later).own) stretch.add(message);
   return stretch.element;
 }
