@@ -103,6 +103,7 @@ def test_changes_without_a_gateway(cli, state):
     assert said(cli) == []
     assert cli("sessions", "search", "three", "--json").json["hits"][0]["key"] == MAIN
     assert cli("sessions", "delete", "copy", "--json").json["archived"]
+    assert [hit["key"] for hit in cli("sessions", "search", "two", "--json").json["hits"]] == [MAIN]
     assert cli("status", "--json").json["sessions"]["count"] == 1
 
 

@@ -4,6 +4,7 @@ import json
 import os
 from functools import partial
 from importlib.resources import files
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -17,6 +18,7 @@ from clawtrio.errors import ConfigError, StorageError
 from clawtrio.messages import Usage
 from clawtrio.storage.postgres import schema
 from clawtrio.storage.rows import RowQuery
+from clawtrio.storage.search.index import SearchIndex
 from tests.support.postgres import PASSWORD, sql, until
 from tests.support.storage_kit import MAIN, NOW, OTHER, State, context, message, outcome, say
 from tests.support.transcripts import reply
@@ -105,7 +107,7 @@ async def test_a_copied_transcript_counts_and_reads_as_the_file_did(cli, tmp_pat
         for text in ("one", "two"):
             row = await storage.row(MAIN)
             assert (await storage.usage(row)).input == 7
-            copy = (await storage.folder(row) / "old.jsonl").read_bytes()
+            copy = Path((await storage.transcripts_of(row))["old"]).read_bytes()
             assert copy == await storage.read(row, lambda source: source.read(0, source.size))
             await say(storage, MAIN, text)
 
@@ -123,6 +125,20 @@ async def test_what_has_expired_is_removed(tmp_path, database_url):
             assert {row.key for row in (await storage.rows(RowQuery())).rows} == left
             assert [each.run_id for each in await storage.outcomes(None, 5)] == ["new"]
     assert sql(database_url, "SELECT count(*) FROM transcripts") == [(3,)]
+
+
+async def test_the_sweep_removes_this_nodes_copies_of_a_deleted_session(tmp_path, database_url):
+    state = State(tmp_path)
+    async with shared(state, database_url) as storage:
+        for key, text in ((MAIN, "heron"), (OTHER, "pelican")):
+            await say(storage, key, text)
+        files = await storage.transcripts()
+        assert len(SearchIndex(state.path / "clawtrio", files).search("heron pelican", 5)) == 2
+        async with storage.claim(OTHER) as claim:
+            await claim.delete()
+        await storage.sweep()
+    left = b"".join(path.read_bytes() for path in (state.path / "clawtrio/cache").rglob("*.*"))
+    assert (b"heron" in left, b"elican" in left) == (True, False)
 
 
 async def test_nodes_may_start_at_once_but_not_on_a_newer_schema(cluster):

@@ -13,7 +13,7 @@ def state(tmp_path):
 def virtual_time(autojump_clock, monkeypatch):
     """Disk work takes no time, so after `trio.sleep(1)` the background tasks have done a second's work."""
 
-    async def run_here(work, *args):
+    async def run_here(work, *args, **_):
         await trio.lowlevel.checkpoint()
         return work(*args)
 

@@ -1,5 +1,7 @@
 """What every implementation of `Storage` must do. Another joins by adding itself to the `reopen` fixture."""
 
+from pathlib import Path
+
 import msgspec
 import pytest
 import trio
@@ -113,7 +115,7 @@ async def test_a_transcript_can_be_read_as_bytes_and_as_a_file(storage):
     for text in ("two", "three"):
         row = await say(storage, MAIN, text)
         whole = await storage.read(row, lambda source: source.read(0, source.size))
-        assert (await storage.folder(row) / f"{row.session_id}.jsonl").read_bytes() == whole
+        assert Path((await storage.transcripts_of(row))[row.session_id]).read_bytes() == whole
     assert await storage.read(row, lambda source: source.read(262_000, 300)) == whole[262_000:262_300]
     assert whole.count(b"\n") == 5
 

@@ -18,6 +18,7 @@ from clawtrio.errors import ConfigError, StateLocked, StorageError
 from clawtrio.storage.local import upkeep
 from clawtrio.storage.local.offline import read_only_row, read_only_rows, transcript_path
 from clawtrio.storage.rows import RowQuery
+from clawtrio.storage.search.index import SearchIndex
 from tests.support.storage_kit import MAIN, NOW, OTHER, context, message, outcome, say
 
 DAY = 86_400_000
@@ -154,6 +155,19 @@ def test_when_the_kernel_refuses_bytes_writes_fail_and_later_work_again(state):
 
 async def sweep():
     await trio.sleep(upkeep.FIRST_SWEEP_S + 2)
+
+
+async def test_the_sweep_takes_a_deleted_session_out_of_the_search_index(state, autojump_clock, virtual_time):
+    async with state.open() as storage:
+        for key, text in ((MAIN, "heron"), ("agent:main:doomed", "pelican")):
+            await say(storage, key, text)
+        assert len(SearchIndex(state.path / "clawtrio", await storage.transcripts()).search("heron pelican", 5)) == 2
+        async with storage.claim(MAIN) as reset, storage.claim("agent:main:doomed") as doomed:
+            await reset.restart({"usageFamilySessionIds": [reset.row.session_id]})
+            await doomed.delete()
+        await sweep()
+    left = (state.path / "clawtrio/cache/search-1.sqlite").read_bytes()
+    assert (b"heron" in left, b"elican" in left) == (True, False)
 
 
 async def test_outcomes_and_rows_of_one_off_runs_expire_and_nothing_else(state, autojump_clock, virtual_time):

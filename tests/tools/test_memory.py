@@ -7,8 +7,8 @@ import pytest
 import trio
 
 from clawtrio.storage.rows import SessionRow
-from clawtrio.tools.memory import index
-from clawtrio.tools.memory.index import SearchIndex
+from clawtrio.storage.search import index
+from clawtrio.storage.search.index import SearchIndex
 from tests.tools.harness import MAIN, open_bench
 
 NOTES = {
@@ -45,8 +45,8 @@ def transcript(path, texts, *, compacted=True):
 def notes(tmp_path):
     for name, text in NOTES.items():
         (tmp_path / f"{name}.md").write_text(text)
-    files = sorted(tmp_path.glob("*.md"))
-    return lambda query: [hit.path.stem for hit in SearchIndex(tmp_path / "cache").search(query, files, 5)]
+    files = {str(path): path.stem for path in tmp_path.glob("*.md")}
+    return lambda query: [hit.key for hit in SearchIndex(tmp_path, files).search(query, 5)]
 
 
 @pytest.mark.parametrize(
@@ -95,19 +95,22 @@ def test_a_damaged_index_is_built_again(tmp_path, notes, damage):
 
 
 def test_only_new_bytes_are_indexed_and_a_rewrite_is_noticed(tmp_path, monkeypatch):
-    search, offsets, read_texts = SearchIndex(tmp_path).search, [], index.read_texts
+    def search(query):
+        return SearchIndex(tmp_path, {str(file): MAIN}).search(query, 5)
+
+    offsets, read_texts = [], index.read_texts
     monkeypatch.setattr(index, "read_texts", lambda source, at: offsets.append(at) or read_texts(source, at))
     file = transcript(tmp_path / "s.jsonl", ["apple"], compacted=False)
     size = file.stat().st_size
-    assert len(search("apple", [file], 5)) == 1
+    assert len(search("apple")) == 1
     whole = transcript(file, ["apple", "apple pear"], compacted=False).read_bytes()
     file.write_bytes(whole[:-9])
-    assert search("pear", [file], 5) == []
+    assert search("pear") == []
     file.write_bytes(whole)
-    assert [hit.entry_id for hit in search("apple pear", [file], 5)] == ["m1", "m0"]
+    assert [hit.entry_id for hit in search("apple pear")] == ["m1", "m0"]
     assert offsets == [0, size, size]
     transcript(file, ["plum " * 200], compacted=False)
-    assert (len(search("apple", [file], 5)), len(search("plum", [file], 5))) == (0, 1)
+    assert (len(search("apple")), len(search("plum"))) == (0, 1)
 
 
 async def test_notes_are_searched_as_they_are_now(tmp_path):

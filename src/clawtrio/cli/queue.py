@@ -10,6 +10,7 @@ from msgspec import to_builtins
 from clawtrio.cli.options import GroupWithDefault, json_option, session_key, with_config
 from clawtrio.cli.output import ago, one_line, print_fields, print_json, print_result, print_table, say
 from clawtrio.cli.reach import ask, converse, gateway_pid, must_ask
+from clawtrio.cli.stored import reader
 from clawtrio.config.resolved import Config
 from clawtrio.envelope import Inbound, Outcome
 from clawtrio.errors import InvalidRequest
@@ -121,13 +122,8 @@ def abort(config: Config, run_id: str | None, session: str | None, everything: b
     """Stop one message, a session's or all. Exits with 1 if there was nothing to stop."""
     if sum(map(bool, (run_id, session, everything))) != 1:
         raise click.UsageError("Give one of RUN_ID, --session and --all.")
-    if everything and config.own.database.url:
-        from clawtrio.storage.postgres.offline import busy_sessions
-
-        keys = busy_sessions(config)
-    elif everything:
-        with read_only_journal(config) as journal:
-            keys = list(dict.fromkeys(each.session_key for each in turns.pending(journal)))
+    if everything:
+        keys = reader(config).busy_sessions(config)
     else:
         keys = [_find(config, run_id)["sessionKey"] if run_id else session_key(config, session or "")]
 

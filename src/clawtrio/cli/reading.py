@@ -12,9 +12,9 @@ import msgspec
 from clawtrio.cli.benchmark.display import printable
 from clawtrio.cli.output import one_line
 from clawtrio.cli.reach import ask
+from clawtrio.cli.stored import reader
 from clawtrio.cli.words import message_words, tool_calls, tool_line
 from clawtrio.config.resolved import Config
-from clawtrio.storage.local.offline import transcript_path
 from clawtrio.storage.rows import SessionRow
 from clawtrio.transcript.history import HistoryPage, HistoryRow, read_history
 from clawtrio.transcript.source import BytesSource, Source, open_source
@@ -25,7 +25,7 @@ _SPEAKERS: Final = {"toolResult": "tool", "compactionSummary": "summary", "branc
 
 
 def history(config: Config, row: SessionRow, limit: int, before: str | None) -> HistoryPage:
-    if config.own.database.url:
+    if config.own.database.url:  # For one page it is not worth copying the transcript.
         page = ask(config, "chat.history", {"sessionKey": row.key, "limit": limit, "before": before})
         rows = [HistoryRow(message.pop("__openclaw")["id"], message) for message in page["messages"]]
         return HistoryPage(rows, page.get("before"))
@@ -80,10 +80,5 @@ def _all_rows(source: Source) -> Iterator[HistoryRow]:
 
 
 def _open(config: Config, row: SessionRow) -> AbstractContextManager[Source]:
-    if config.own.database.url:
-        from clawtrio.storage.postgres.offline import transcript_copy
-
-        path = transcript_copy(config, row)
-    else:
-        path = transcript_path(config, row)
+    path = reader(config).transcript_path(config, row)
     return open_source(path) if path else nullcontext(BytesSource(b""))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
-from typing import Any, Final
+from typing import Any
 
 import click
 import msgspec
@@ -13,12 +13,9 @@ import msgspec
 from clawtrio.cli.options import GroupWithDefault, agent_option, json_option, message_text, session_key, with_config
 from clawtrio.cli.output import ago, one_line, print_json, print_result, say
 from clawtrio.cli.reach import ask
-from clawtrio.cli.stored import Owners, existing_row, latest_rows, print_sessions, row_views, session_folders
+from clawtrio.cli.stored import existing_row, latest_rows, print_sessions, reader, row_views
 from clawtrio.config.resolved import Config
 from clawtrio.jsontext import decode_json
-
-FILES_A_STEP: Final = 500
-"""A step of indexing looks at each file that it is given, and at the dates of all."""
 
 key_argument = click.argument("key")
 
@@ -86,24 +83,22 @@ def show(config: Config, key: str, limit: int, before: str | None, as_json: bool
 @json_option
 @with_config
 def search(config: Config, query: tuple[str, ...], session: str | None, limit: int, as_json: bool) -> int:
-    """Search all that was ever said. The first search builds an index. Exits with 1 if nothing is found."""
+    """Search what sessions have said. The first search builds an index. Exits with 1 if nothing is found."""
     from clawtrio.cli.benchmark.display import progress_line
-    from clawtrio.tools.memory.index import SearchIndex
-    from clawtrio.transcript.usage import find_transcripts
+    from clawtrio.storage.search.index import SearchIndex
 
-    owners, index = Owners(config), SearchIndex(config.own_dir / "cache")
-    files = [Path(entry) for folder in session_folders(config) for entry in find_transcripts(folder)]
-    if session is not None:
-        key = existing_row(config, session).key
-        files = [file for file in files if owners.of(file.name) == key]
+    if session is None:
+        index = SearchIndex(config.own_dir, reader(config).transcripts(config))
+        index.forget_others()
+    else:
+        row = existing_row(config, session)
+        index = SearchIndex(config.own_dir, dict.fromkeys(reader(config).transcripts_of(config, row).values(), row.key))
     with progress_line() as progress:
-        for done in range(0, len(files), FILES_A_STEP):
-            progress(f"Indexing: {done:,} of {len(files):,} transcripts")
-            while not index.catch_up(files[done : done + FILES_A_STEP]):
-                pass
-    hits = index.search(" ".join(query), files, limit) if files else []
+        while behind := index.catch_up():
+            progress(f"Indexing: {behind:,} transcripts to go")
+    hits = index.search(" ".join(query), limit)
     found = [
-        {"key": owners.of(hit.path.name), "entryId": hit.entry_id, "role": hit.role, "timestamp": hit.timestamp}
+        {"key": hit.key, "entryId": hit.entry_id, "role": hit.role, "timestamp": hit.timestamp}
         | {"excerpt": hit.excerpt, "file": hit.path}
         for hit in hits
     ]
@@ -113,7 +108,7 @@ def search(config: Config, query: tuple[str, ...], session: str | None, limit: i
         click.echo("Nothing found.", err=True)
     else:
         for hit in hits:
-            about = filter(None, (owners.of(hit.path.name), hit.role, ago(hit.timestamp), hit.entry_id))
+            about = filter(None, (hit.key, hit.role, ago(hit.timestamp), hit.entry_id))
             say(f"[{' · '.join(about)}]\n{one_line(hit.excerpt, 500)}\n")
     return 0 if hits else 1
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final, Protocol
 
 from clawtrio import keys
 from clawtrio.cli.options import session_key
@@ -15,9 +14,13 @@ from clawtrio.config.resolved import Config
 from clawtrio.errors import InvalidRequest, ModelError
 from clawtrio.providers.api import Model
 from clawtrio.providers.directory import Directory
-from clawtrio.storage.local.offline import read_only_row, read_only_rows
+from clawtrio.storage.local import offline
 from clawtrio.storage.local.paths import transcript_name
 from clawtrio.storage.rows import RowPage, RowQuery, SessionRow
+
+if TYPE_CHECKING:
+    from clawtrio.storage.local.usage import Progress
+    from clawtrio.transcript.tally import Cells
 
 _LISTED_FIELDS: Final = (
     *("sessionId", "sessionStartedAt", "lastInteractionAt", "label", "status", "systemSent", "abortedLastRun"),
@@ -25,7 +28,25 @@ _LISTED_FIELDS: Final = (
     *("inputTokens", "outputTokens", "totalTokensFresh", "model", "modelProvider", "providerOverride"),
     *("modelOverride", "contextTokens", "compactionCount", "spawnedBy", "parentSessionKey"),
 )
-_TRANSCRIPT_NAME: Final = re.compile(r"(?:\d{4}-[\dTZ-]+_)?(.+?)(?:-topic-.*)?\.jsonl.*")
+
+
+class Reader(Protocol):
+    def read_only_rows(self, config: Config, query: RowQuery) -> RowPage: ...
+    def read_only_row(self, config: Config, key: str) -> SessionRow | None: ...
+    def transcript_path(self, config: Config, row: SessionRow) -> Path | None: ...
+    def transcripts_of(self, config: Config, row: SessionRow) -> dict[str, str]: ...
+    def transcripts(self, config: Config) -> dict[str, str]: ...
+    def usage_by_file(self, config: Config, on_progress: Progress) -> dict[str, Cells]: ...
+    def busy_sessions(self, config: Config) -> list[str]: ...
+
+
+def reader(config: Config) -> Reader:
+    """Of the state directory's files, or of the database."""
+    if not config.own.database.url:
+        return offline
+    from clawtrio.storage.postgres import offline as database
+
+    return database
 
 
 def latest_rows(
@@ -36,23 +57,11 @@ def latest_rows(
     minutes: int | None = None,
 ) -> RowPage:
     since = int((time.time() - minutes * 60) * 1000) if minutes else None
-    query = RowQuery(agent_id, search, since, limit=limit)
-    if config.own.database.url:
-        from clawtrio.storage.postgres.offline import read_rows
-
-        return read_rows(config, query)
-    return read_only_rows(config, query)
+    return reader(config).read_only_rows(config, RowQuery(agent_id, search, since, limit=limit))
 
 
 def existing_row(config: Config, written: str) -> SessionRow:
-    key = session_key(config, written)
-    if config.own.database.url:
-        from clawtrio.storage.postgres.offline import read_row
-
-        row = read_row(config, key)
-    else:
-        row = read_only_row(config, key)
-    if row:
+    if row := reader(config).read_only_row(config, key := session_key(config, written)):
         return row
     raise InvalidRequest(f"There is no session {key}. `clawtrio sessions` lists them.")
 
@@ -99,30 +108,3 @@ def print_sessions(views: Iterable[dict[str, Any]]) -> None:
         return [view["key"], ago(view["updatedAt"]), model, used, share, view.get("label")]
 
     print_table(["Session", ">Updated", "Model", ">Context", ">Full", "Label"], map(cells, views))
-
-
-def session_folders(config: Config) -> list[Path]:
-    """Those that exist, each once, and none that lies inside another."""
-    if config.own.database.url:
-        from clawtrio.storage.postgres.offline import copy_of_all
-
-        return [copy_of_all(config)]
-    folders = dict.fromkeys(agent.sessions_dir.resolve() for agent in config.agents_by_id.values())
-    return [folder for folder in folders if folder.is_dir() and folders.keys().isdisjoint(folder.parents)]
-
-
-class Owners:
-    """Which session a transcript or an archive belongs to."""
-
-    def __init__(self, config: Config) -> None:
-        self._keys: dict[str, str] = {}
-        for row in reversed(latest_rows(config, None).rows):
-            family = row.stored.get("usageFamilySessionIds")
-            names = [row.session_id, *(family if isinstance(family, list) else ())]
-            names += [row.session_file.rpartition("/")[2]] if row.session_file else []
-            self._keys |= dict.fromkeys(map(str, names), row.key)
-
-    def of(self, name: str) -> str:
-        """The session's key, or the file's name if no session has it any more."""
-        found = _TRANSCRIPT_NAME.fullmatch(name)
-        return self._keys.get(name) or self._keys.get(found[1] if found else name, name)

@@ -13,9 +13,9 @@ from msgspec import to_builtins
 from clawtrio.cli.benchmark.display import progress_line
 from clawtrio.cli.options import json_option, with_config
 from clawtrio.cli.output import print_json, print_table, say
-from clawtrio.cli.stored import Owners, session_folders
-from clawtrio.cli.usage_ledger import FileUsage, cells_of, read_ledger
+from clawtrio.cli.stored import latest_rows, reader
 from clawtrio.config.resolved import Config
+from clawtrio.storage.owners import Owners
 from clawtrio.transcript.usage import UNKNOWN, Totals
 
 BAR_CELLS: Final = 16
@@ -30,40 +30,29 @@ _EIGHTHS: Final = " ▏▎▍▌▋▊▉"
 @with_config
 def command(config: Config, by: tuple[str, ...], days: int | None, limit: int, as_json: bool) -> None:
     """Add up tokens and cost over all transcripts and archives. A repeated run reads only what is new."""
-    files = _of_each_file(config)
+    with progress_line() as show:
+        files = reader(config).usage_by_file(config, lambda done, of: show(f"Reading: {done:,} of {of:,} transcripts"))
     first_day = str(date.today() - timedelta(days - 1)) if days else None
-    owners = Owners(config) if "session" in by else None
+    rows = latest_rows(config, None).rows if "session" in by else []
+    owners = Owners((row.key, row.stored) for row in reversed(rows))
     total, groups = Totals(), {name: defaultdict[str, Totals](Totals) for name in ("day", "model", "session")}
-    for file in files:
-        for day, model, totals in file.cells:
+    for path, cells in files.items():
+        session = owners.of(path) or path.rpartition("/")[2]
+        for day, model, totals in cells:
             if first_day is None or first_day <= day != UNKNOWN:
                 total.add(totals)
                 groups["day"][day].add(totals)
                 groups["model"][model].add(totals)
-                if owners:
-                    groups["session"][owners.of(file.name)].add(totals)
+                groups["session"][session].add(totals)
     tables = {name: _in_order(name, groups[name]) for name in by or ("day", "model")}
     if as_json:
         print_json({**to_builtins(total), **{f"by{name.title()}": rows for name, rows in tables.items()}})
     elif not total.calls:
         say("No model has been called." if days is None else "No model was called in that time.")
     else:
-        for name, rows in tables.items():
-            _print_rows(name, rows, limit or len(rows), by_cost=bool(total.cost))
+        for name, table in tables.items():
+            _print_rows(name, table, limit or len(table), by_cost=bool(total.cost))
         say(f"In all: {total.calls:,} calls, {_tokens(total):,} tokens, ${total.cost:,.2f}")
-
-
-def _of_each_file(config: Config) -> list[FileUsage]:
-    if config.own.database.url:
-        from clawtrio.storage.postgres.offline import usage_by_file
-
-        return [FileUsage(name, (0, 0, 0), cells_of(usage)) for name, usage in usage_by_file(config)]
-    with progress_line() as show:
-        return read_ledger(
-            session_folders(config),
-            config.own_dir / "cache",
-            lambda done, count: show(f"Reading: {done:,} of {count:,} transcripts"),
-        )
 
 
 def _in_order(name: str, rows: Mapping[str, Totals]) -> dict[str, Totals]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 import msgspec
+import trio
 
 from clawtrio.clock import iso_time
 from clawtrio.context.summary import branch_prompt
@@ -31,6 +33,8 @@ from clawtrio.transcript.history import HistoryPage
 from clawtrio.transcript.source import Source
 
 if TYPE_CHECKING:
+    from clawtrio.engine.searching import Found
+    from clawtrio.transcript.texts import TextRow
     from clawtrio.transcript.usage import UsageTotals
 
 T = TypeVar("T")
@@ -43,6 +47,7 @@ class Sessions:
 
     def __init__(self, core: Core, busy: BusySessions) -> None:
         self._core, self._busy = core, busy
+        self._searching = trio.Lock()
 
     def key(self, written: str) -> str:
         """The full, stored form of a key."""
@@ -73,6 +78,26 @@ class Sessions:
         unsaved = tuple(live.claim.unsaved) if live else ()  # Taken first: what is saved meanwhile is then on disk.
         read = partial(self._core.storage.history, row)
         return await read_visible(read, min(max(limit, 1), MAX_HISTORY_ROWS), before, unsaved)
+
+    async def search(
+        self, query: str, *, key: str | None = None, limit: int = 20, indexing_s: float = math.inf
+    ) -> Found:
+        """Find messages by keywords, in all sessions or in one, and in what their resets have archived.
+
+        What is new is indexed first. After `indexing_s` the rest is left for the next call, and the result says so.
+        """
+        from clawtrio.engine.searching import search
+
+        row = None if key is None else await self._existing(key)
+        async with self._searching:
+            return await search(self._core, query, row, limit, indexing_s)
+
+    async def around(self, session_id: str, entry_id: str) -> list[TextRow]:
+        """A hit among up to three messages on each side, without what tools printed. Empty if it is gone."""
+        from clawtrio.engine.searching import around
+
+        async with self._searching:
+            return await around(self._core, session_id, entry_id)
 
     async def read(self, row: SessionRow, reader: Callable[[Source], T]) -> T:
         """Run `reader` in a thread, on the bytes of a session's transcript."""

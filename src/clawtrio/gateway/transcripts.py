@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from itertools import islice, takewhile
 from typing import Final
@@ -12,15 +11,11 @@ from clawtrio.gateway.protocol import Json, present
 from clawtrio.transcript.decoding import stored_message
 from clawtrio.transcript.scanner import ENTRY_KINDS, MESSAGE, Line, lines_from
 from clawtrio.transcript.source import Source
+from clawtrio.transcript.tally import Totals, UsageTotals, cells_of, sum_cells
 from clawtrio.transcript.tree import Tree
-from clawtrio.transcript.usage import Totals, UsageTotals
 
 PREVIEW_CHARS: Final = 120
 _LINES_SEARCHED_FOR_TITLE: Final = 20
-
-
-def session_id_of(file_name: str) -> str:
-    return re.sub(r"^\d{4}-[\dTZ-]+_|(-topic-.*)?\.jsonl.*$", "", file_name)
 
 
 def preview(message: Json, max_chars: int = PREVIEW_CHARS) -> str:
@@ -65,14 +60,7 @@ def _node(tree: Tree, line: Line) -> Json:
 
 def add_up(usages: Mapping[str, UsageTotals]) -> tuple[UsageTotals, dict[str, Totals]]:
     """The sum, and each agent's share of it."""
-    total, by_agent = UsageTotals(), {}
+    by_agent = {agent_id: Totals() for agent_id in usages}
     for agent_id, usage in usages.items():
-        total.add(usage)
-        by_agent[agent_id] = Totals()
         by_agent[agent_id].add(usage)
-        for day, models in usage.by_day.items():
-            for model, totals in models.items():
-                total.by_model.setdefault(model, Totals()).add(totals)
-                total.by_day.setdefault(day, {}).setdefault(model, Totals()).add(totals)
-    total.by_day = dict(sorted(total.by_day.items()))
-    return total, by_agent
+    return sum_cells(cell for usage in usages.values() for cell in cells_of(usage)), by_agent

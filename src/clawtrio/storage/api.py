@@ -139,8 +139,11 @@ class Storage(Protocol):
     async def read(self, row: SessionRow, reader: Callable[[Source], T]) -> T:
         """Run `reader` in a thread, on a session's transcript."""
 
-    async def folder(self, row: SessionRow) -> Path:
-        """Where this machine has a session's transcripts as files, to read: the present one and the earlier ones."""
+    async def transcripts_of(self, row: SessionRow) -> dict[str, str]:
+        """Paths to read on this machine, by session id: a session's transcript, and those from before its resets."""
+
+    async def transcripts(self) -> dict[str, str]:
+        """The same of all sessions, as each path with its session's key. A deleted session has none."""
 
     async def usage_by_agent(self) -> dict[str, UsageTotals]:
         """Of all transcripts and archives. Agents that share a folder are counted once, under the first of them."""

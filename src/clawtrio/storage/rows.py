@@ -95,6 +95,12 @@ def is_session_id(value: object) -> bool:
     return isinstance(value, str) and _SAFE_ID.fullmatch(value) is not None
 
 
+def earlier_ids(stored: Mapping[str, Any]) -> list[str]:
+    """The ids that a row's session had before its resets, the oldest first."""
+    family = stored.get("usageFamilySessionIds")
+    return [each for each in family if isinstance(each, str)] if isinstance(family, list) else []
+
+
 def with_current_names(stored: dict[str, Any]) -> dict[str, Any]:
     """Rename the fields of older stores. One whose new name is taken stays as it is."""
     renames = {old: new for old, new in _OLD_NAMES.items() if old in stored and new not in stored}

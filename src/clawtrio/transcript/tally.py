@@ -48,6 +48,10 @@ class UsageTotals(Totals):
     """By `YYYY-MM-DD` in the host's time zone, in order, and then by `provider/model`."""
 
 
+Cells = list[tuple[str, str, Totals]]
+"""Days, models and their totals."""
+
+
 class Tally(Struct):
     """Totals by model and quarter of an hour since the epoch, which do not depend on the time zone. 0 is no time."""
 
@@ -68,17 +72,32 @@ class Tally(Struct):
                 self.cells.setdefault(model, {}).setdefault(quarter, Totals()).add(totals)
 
     def by_model_and_day(self) -> UsageTotals:
-        usage = UsageTotals()
-        for model, quarters in sorted(self.cells.items()):
-            days: defaultdict[tuple[int, ...], Totals] = defaultdict(Totals)
-            for quarter, totals in quarters.items():
-                days[time.localtime(quarter * _QUARTER_HOUR_S)[:3] if quarter > 0 else ()].add(totals)
-            for date, totals in days.items():
-                usage.add(totals)
-                usage.by_model.setdefault(model, Totals()).add(totals)
-                usage.by_day.setdefault("{:04}-{:02}-{:02}".format(*date) if date else UNKNOWN, {})[model] = totals
-        usage.by_day = dict(sorted(usage.by_day.items()))
-        return usage
+        return sum_cells(
+            (_day(quarter), model, totals)
+            for model, quarters in self.cells.items()
+            for quarter, totals in quarters.items()
+        )
+
+
+def cells_of(usage: UsageTotals) -> Cells:
+    return [(day, model, totals) for day, models in usage.by_day.items() for model, totals in models.items()]
+
+
+def sum_cells(cells: Iterable[tuple[str, str, Totals]]) -> UsageTotals:
+    sums: defaultdict[tuple[str, str], Totals] = defaultdict(Totals)
+    for day, model, totals in cells:
+        sums[model, day].add(totals)
+    usage = UsageTotals()
+    for (model, day), totals in sorted(sums.items()):
+        usage.add(totals)
+        usage.by_model.setdefault(model, Totals()).add(totals)
+        usage.by_day.setdefault(day, {})[model] = totals
+    usage.by_day = dict(sorted(usage.by_day.items()))
+    return usage
+
+
+def _day(quarter: int) -> str:
+    return time.strftime("%Y-%m-%d", time.localtime(quarter * _QUARTER_HOUR_S)) if quarter > 0 else UNKNOWN
 
 
 class Counter:

@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from clawtrio.cli.checks.finding import Finding
-from clawtrio.cli.stored import session_folders
 from clawtrio.clock import iso_time, system_clock
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ClawtrioError, StorageError, TranscriptError
 from clawtrio.storage.local import disk
 from clawtrio.storage.local.offline import read_only_journal, read_only_rows, transcript_path
+from clawtrio.storage.local.paths import session_folders
 from clawtrio.storage.rows import RowQuery
 from clawtrio.transcript import lenient_json
 from clawtrio.transcript.branch import read_branch

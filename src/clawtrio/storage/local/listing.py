@@ -24,7 +24,7 @@ def read_page(db: sqlite3.Connection, places: Sequence[StorePlace], default_agen
         "search": search.casefold(),
         "prefix": search.lower(),
     }
-    where = _of_agents(places, default_agent, query.agent_id)
+    where = of_agents(places, default_agent, query.agent_id)
     table, counted = "sessions INDEXED BY sessions_by_time", f"SELECT total(n) FROM counts WHERE {where}"
     if search.lower().startswith("agent:") and search.count(":") > 1:
         # Clients look for their own key after every turn. Such a text is the beginning of a key, which has an index.
@@ -42,7 +42,7 @@ def read_page(db: sqlite3.Connection, places: Sequence[StorePlace], default_agen
     return RowPage(rows, len(rows) if is_whole else int(db.execute(counted, values).fetchone()[0]))
 
 
-def _of_agents(places: Sequence[StorePlace], default_agent: str, only: str | None) -> str:
+def of_agents(places: Sequence[StorePlace], default_agent: str, only: str | None = None) -> str:
     """Leaves out a row in a store that its key does not lead to. Agent ids hold nothing that SQL would need quoted."""
     tests = ["0"]
     for place in places:

@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from clawtrio import keys
 from clawtrio.config.resolved import Config
@@ -15,6 +16,10 @@ from clawtrio.storage.local.listing import read_page
 from clawtrio.storage.local.paths import StorePlace, locate, signature_of, store_places
 from clawtrio.storage.local.table import Table
 from clawtrio.storage.rows import RowPage, RowQuery, SessionRow
+
+if TYPE_CHECKING:
+    from clawtrio.storage.local.usage import Progress
+    from clawtrio.transcript.tally import Cells
 
 
 def read_only_rows(config: Config, query: RowQuery) -> RowPage:
@@ -36,6 +41,32 @@ def transcript_path(config: Config, row: SessionRow) -> Path | None:
     """None if the session has no transcript yet."""
     path = locate(config.agent(keys.agent_of(row.key, config.default_agent)).sessions_dir, row)
     return path if path and path.exists() else None
+
+
+def transcripts_of(config: Config, row: SessionRow) -> dict[str, str]:
+    from clawtrio.storage.local.transcripts import of_row
+
+    return of_row(config.agent(keys.agent_of(row.key, config.default_agent)).sessions_dir, row)
+
+
+def transcripts(config: Config) -> dict[str, str]:
+    from clawtrio.storage.local.transcripts import owned, owners_by_folder
+
+    with _rows_of(config) as (db, places):
+        return owned(owners_by_folder(db, places, config.default_agent))
+
+
+def usage_by_file(config: Config, on_progress: Progress) -> dict[str, Cells]:
+    from clawtrio.storage.local.usage import by_file
+
+    return by_file(config, on_progress)
+
+
+def busy_sessions(config: Config) -> list[str]:
+    from clawtrio.storage.local.turns import pending
+
+    with read_only_journal(config) as db:
+        return list(dict.fromkeys(each.session_key for each in pending(db)))
 
 
 def refuse_database(config: Config) -> None:

@@ -43,6 +43,12 @@ def store_places(config: Config) -> list[StorePlace]:
     return places
 
 
+def session_folders(config: Config) -> dict[Path, str]:
+    """Those that exist, each with the first agent that uses it, and none that lies inside another."""
+    folders = {agent.sessions_dir.resolve(): agent.id for agent in reversed([*config.agents_by_id.values()])}
+    return {each: agent for each, agent in folders.items() if each.is_dir() and folders.keys().isdisjoint(each.parents)}
+
+
 def signature_of(path: Path) -> str | None:
     """Changes when the file does, and not when it is renamed. None if there is no file."""
     try:

@@ -17,6 +17,7 @@ from clawtrio.storage.local.records import JournalRecords
 from clawtrio.storage.local.schema import JOURNAL_NAME
 from clawtrio.storage.local.store_file import StoreFile
 from clawtrio.storage.local.table import Table, Touched, agent_for, stored_key
+from clawtrio.storage.local.threads import on_disk
 from clawtrio.storage.rows import SessionRow
 
 log = logging.getLogger("clawtrio.storage")
@@ -77,6 +78,13 @@ class Sessions:
         table = self.table_for(key)
         await self.journal.write(work, lambda touched: rows.update(self._remember(table, touched)))
         return rows.get(key)
+
+    async def transcripts(self) -> dict[str, str]:
+        from clawtrio.storage.local.transcripts import owned, owners_by_folder
+
+        places, default_agent = [file.place for file in self.files], self.config.default_agent
+        folders = await self.journal.read(lambda db: owners_by_folder(db, places, default_agent), slow=True)
+        return await on_disk(owned, folders)
 
     def _remember(self, table: Table | None, touched: Touched) -> dict[str, SessionRow | None]:
         rows = {}

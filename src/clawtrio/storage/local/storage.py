@@ -6,7 +6,6 @@ import os
 import sqlite3
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 import trio
@@ -127,34 +126,29 @@ class LocalStorage:
         return await self.read(row, lambda source: read_tree(source, limit))
 
     async def usage(self, row: SessionRow) -> UsageTotals:
+        from clawtrio.storage.local.usage import CACHE
         from clawtrio.transcript.usage import UsageTotals, read_usage
 
         config = self._sessions.config
 
         def total() -> UsageTotals:
             path = transcript_path(config, row)
-            return read_usage(path, cache_dir=config.own_dir / "cache/usage") if path else UsageTotals()
+            return read_usage(path, cache_dir=config.own_dir / CACHE) if path else UsageTotals()
 
         return await on_disk(total)
 
     async def usage_by_agent(self) -> dict[str, UsageTotals]:
-        from clawtrio.transcript.usage import read_usage
+        from clawtrio.storage.local.usage import by_agent
 
-        config = self._sessions.config
+        return await on_disk(by_agent, self._sessions.config, lambda *_: trio.from_thread.check_cancelled())
 
-        def total(folder: Path) -> UsageTotals:
-            cache = config.own_dir / "cache"
-            return read_usage(folder, cache_dir=cache, on_progress=lambda *_: trio.from_thread.check_cancelled())
+    async def transcripts_of(self, row: SessionRow) -> dict[str, str]:
+        from clawtrio.storage.local.transcripts import of_row
 
-        def totals() -> dict[str, UsageTotals]:
-            folders = {agent.sessions_dir.resolve(): agent.id for agent in reversed([*config.agents_by_id.values()])}
-            outermost = (each for each in folders if each.is_dir() and folders.keys().isdisjoint(each.parents))
-            return {folders[folder]: total(folder) for folder in outermost}
+        return await on_disk(of_row, self._sessions.agent_for(row.key).sessions_dir, row)
 
-        return await on_disk(totals)
-
-    async def folder(self, row: SessionRow) -> Path:
-        return self._sessions.agent_for(row.key).sessions_dir
+    async def transcripts(self) -> dict[str, str]:
+        return await self._sessions.transcripts()
 
     async def read(self, row: SessionRow, reader: Callable[[Source], T]) -> T:
         folder = self._sessions.agent_for(row.key).sessions_dir

@@ -6,6 +6,7 @@ import logging
 import sqlite3
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from typing import Final
 
 import trio
@@ -16,6 +17,7 @@ from clawtrio.storage.local import turns
 from clawtrio.storage.local.claims import Claims
 from clawtrio.storage.local.store_file import StoreFile
 from clawtrio.storage.local.table import Table, Touched
+from clawtrio.storage.local.threads import on_disk
 
 log = logging.getLogger("clawtrio.storage")
 
@@ -46,6 +48,14 @@ async def repeat(work: Callable[[], Awaitable[None]], first_s: float, every_s: f
                 )
             last_fault = str(error)
         await trio.sleep(every_s)
+
+
+async def forget_deleted(own_dir: Path, transcripts: Callable[[], Awaitable[dict[str, str]]]) -> None:
+    """Take deleted sessions out of the search index, if anybody has made one."""
+    if await on_disk(lambda: any(own_dir.glob("cache/search-*"))):
+        from clawtrio.storage.search.index import SearchIndex
+
+        await trio.to_thread.run_sync(SearchIndex(own_dir, await transcripts()).forget_others, abandon_on_cancel=True)
 
 
 class Upkeep:
@@ -80,6 +90,7 @@ class Upkeep:
             await self._expire_runs(file.table, expired)
             if config.session.maintenance is not None:
                 await self._maintain(file.table, now)
+        await forget_deleted(config.own_dir, self._sessions.transcripts)
 
     async def _expire_runs(self, table: Table, before: int) -> None:
         query = (

@@ -1,4 +1,7 @@
-"""Reading the database from a command, without joining its nodes. Each function blocks."""
+"""Reading the database from a command, without joining its nodes. Each function blocks.
+
+They are those of `storage/local/offline.py`.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,14 @@ from typing import TypeVar
 import trio
 
 from clawtrio.config.resolved import Config
+from clawtrio.storage.local.usage import Progress
 from clawtrio.storage.postgres import derived, schema, sessions
 from clawtrio.storage.postgres.database import Database
+from clawtrio.storage.postgres.mirror import Mirror
 from clawtrio.storage.postgres.sessions import Folders
 from clawtrio.storage.rows import RowPage, RowQuery, SessionRow
-from clawtrio.transcript.usage import UsageTotals, sum_tallies
+from clawtrio.transcript.tally import Cells, cells_of
+from clawtrio.transcript.usage import sum_tallies
 
 T = TypeVar("T")
 
@@ -24,11 +30,11 @@ def open_database(config: Config) -> Database:
     return database
 
 
-def read_rows(config: Config, query: RowQuery) -> RowPage:
+def read_only_rows(config: Config, query: RowQuery) -> RowPage:
     return _run(config, lambda database: sessions.read_page(database, config, query))
 
 
-def read_row(config: Config, key: str) -> SessionRow | None:
+def read_only_row(config: Config, key: str) -> SessionRow | None:
     return _run(config, lambda database: sessions.find_row(database, key))
 
 
@@ -36,25 +42,28 @@ def busy_sessions(config: Config) -> list[str]:
     return [key for (key,) in _run(config, lambda database: database.ask("SELECT DISTINCT session_key FROM inbox"))]
 
 
-def usage_by_file(config: Config) -> list[tuple[str, UsageTotals]]:
-    async def count(database: Database) -> list[tuple[str, bytes]]:
-        return [
-            each for store in set(Folders(config).stores.values()) for each in await derived.tallies(database, store)
-        ]
+def usage_by_file(config: Config, on_progress: Progress) -> dict[str, Cells]:
+    async def count(database: Database) -> dict[str, Cells]:
+        return {
+            f"{store}/{name}": cells_of(sum_tallies([tally]))
+            for store in set(Folders(config).stores.values())
+            for name, tally in await derived.tallies(database, store)
+        }
 
-    return [(name.rpartition("/")[2], sum_tallies([tally])) for name, tally in _run(config, count)]
-
-
-def transcript_copy(config: Config, row: SessionRow) -> Path | None:
-    """The path of an up-to-date copy of a session's transcript. None if it has none yet."""
-    place, root = Folders(config).place(row), config.own_dir / derived.MIRRORS
-    path = _run(config, lambda database: derived.mirror(database, root, row, place)) / place.file
-    return path if path.exists() else None
+    return _run(config, count)
 
 
-def copy_of_all(config: Config) -> Path:
-    """A folder with up-to-date copies of all transcripts, for the search index."""
-    return _run(config, lambda database: derived.mirror_all(database, config.own_dir / derived.MIRRORS))
+def transcript_path(config: Config, row: SessionRow) -> Path | None:
+    path = transcripts_of(config, row).get(row.session_id)
+    return Path(path) if path else None
+
+
+def transcripts_of(config: Config, row: SessionRow) -> dict[str, str]:
+    return _run(config, lambda database: Mirror(database, Folders(config)).of_row(row))
+
+
+def transcripts(config: Config) -> dict[str, str]:
+    return _run(config, lambda database: Mirror(database, Folders(config)).of_all())
 
 
 def _run(config: Config, work: Callable[[Database], Awaitable[T]]) -> T:

@@ -6,7 +6,6 @@ import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
-from pathlib import Path
 from typing import Literal, TypeVar
 
 import msgspec
@@ -25,6 +24,7 @@ from clawtrio.storage.local.upkeep import FIRST_SWEEP_S, SWEEP_S, repeat
 from clawtrio.storage.postgres import derived, schema, sessions, transcripts, turns, upkeep
 from clawtrio.storage.postgres.claims import Claims
 from clawtrio.storage.postgres.database import Database, Value
+from clawtrio.storage.postgres.mirror import Mirror
 from clawtrio.storage.postgres.node import Node
 from clawtrio.storage.postgres.records import PostgresRecords
 from clawtrio.storage.rows import RowChanges, RowPage, RowQuery, SessionRow
@@ -76,9 +76,9 @@ class PostgresStorage:
         self.node, self.records = node, PostgresRecords(node)
         self._database, self._folders, self._config = node.database, folders, folders.config
         self._claims = Claims(node, folders, clock, int(self._config.own.context_cache_mb * 2**20))
-        self._mirrors, self._mirroring = self._config.own_dir / derived.MIRRORS, trio.Lock()
+        self._mirror = Mirror(node.database, folders)
         self.leases = self._claims.leases
-        self.sweep = partial(upkeep.sweep, node, self._claims, self._mirrors)
+        self.sweep = partial(upkeep.sweep, node, self._claims, self._mirror)
 
     async def accept(self, message: Inbound) -> Inbound | Outcome | None:
         with self.leases.pinned(message.session_key):
@@ -169,9 +169,11 @@ class PostgresStorage:
         stored = await transcripts.find(self._database.ask, self._folders.place(row))
         return await transcripts.read(self._database.ask, stored, reader)
 
-    async def folder(self, row: SessionRow) -> Path:
-        async with self._mirroring:
-            return await derived.mirror(self._database, self._mirrors, row, self._folders.place(row))
+    async def transcripts_of(self, row: SessionRow) -> dict[str, str]:
+        return await self._mirror.of_row(row)
+
+    async def transcripts(self) -> dict[str, str]:
+        return await self._mirror.of_all()
 
     async def usage(self, row: SessionRow) -> UsageTotals:
         return await derived.usage(self._database, *self._folders.place(row))

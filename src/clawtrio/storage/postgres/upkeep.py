@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import logging
-import shutil
-import time
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Final
 
 import trio
 
 from clawtrio.errors import Unavailable
-from clawtrio.storage.local.threads import on_disk
-from clawtrio.storage.local.upkeep import DAY_MS, ONE_OFF_RUNS, beyond_limits
+from clawtrio.storage.local.upkeep import DAY_MS, ONE_OFF_RUNS, beyond_limits, forget_deleted
 from clawtrio.storage.postgres.claims import Claims
+from clawtrio.storage.postgres.mirror import Mirror
 from clawtrio.storage.postgres.node import LeaseLost, Node
 
 log = logging.getLogger("clawtrio.storage")
@@ -31,14 +29,15 @@ SELECT key, updated_at, position('"pinnedAt":'::bytea IN body) FROM sessions WHE
 """
 
 
-async def sweep(node: Node, claims: Claims, mirrors: Path) -> None:
+async def sweep(node: Node, claims: Claims, mirror: Mirror) -> None:
     config, now, database = claims.folders.config, claims.clock(), node.database
     expired = now - int(config.own.outcome_retention_days * DAY_MS)
     while await database.ask(_EXPIRE_OUTCOMES, expired):
         await trio.lowlevel.checkpoint()
     await database.ask(_EXPIRE_RUNS, expired, " ".join(ONE_OFF_RUNS).replace("*", "%").replace("?", "_"))
     await database.ask("DELETE FROM parcels WHERE sent_at < now() - interval '1 minute'")
-    await on_disk(_remove_unused, mirrors)
+    await mirror.remove_deleted()
+    await forget_deleted(config.own_dir, partial(mirror.of_all, fill=False))
     if (rules := config.session.maintenance) is None:
         return
     for store in set(claims.folders.stores.values()):
@@ -59,9 +58,3 @@ async def _remove_if_idle(claims: Claims, key: str, updated_at: int) -> None:
             if lease.row and lease.row.updated_at == updated_at:
                 async with claims.claim(key) as claim:
                     await claim.delete()
-
-
-def _remove_unused(mirrors: Path) -> None:
-    for folder in mirrors.glob("*"):
-        if time.time() - folder.stat().st_mtime > DAY_MS / 1000:
-            shutil.rmtree(folder)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Final
 
@@ -16,70 +15,61 @@ from clawtrio.clock import iso_time
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ToolError, TranscriptError
 from clawtrio.messages import Text
-from clawtrio.storage.local import paths
-from clawtrio.storage.rows import SessionRow
+from clawtrio.storage.search.index import NOTE, Hit, SearchIndex, wrapped
 from clawtrio.tools.api import Content, ToolContext
-from clawtrio.tools.memory.index import NOTE, Hit, SearchIndex, wrapped
 from clawtrio.tools.reading import page, show
 from clawtrio.tools.workspace import locate, real_path
 from clawtrio.transcript.branch import read_branch
 from clawtrio.transcript.source import open_source
-from clawtrio.transcript.texts import TextRow, read_texts
 
 _NEIGHBOURS: Final = 2
 _NEIGHBOUR_CHARS: Final = 1500
 _NOTE_NAME: Final = r"(?is:memory\.md|(?-i:memory)/.*\.md)"
-_TRANSCRIPT_NAME: Final = r"(?:\d{4}-[\dTZ-]+_)?(.+?)(?:-topic-.*)?\.jsonl(?:\.reset\..+)?"
 
 
 class Recall:
-    def __init__(self, config: Config, context: ToolContext, corpus: str, folder: Path) -> None:
-        self._index = SearchIndex(config.own_dir / "cache")
-        self._config, self._workspace, self._has_notes = config, context.workspace, corpus != "sessions"
-        row = context.row
-        self._current = None if corpus == "memory" else paths.locate(folder, row)
-        self._transcripts = {} if corpus == "memory" else _earlier_transcripts(folder, row)
-        if self._current:
-            self._transcripts[f"sessions/{row.session_id}"] = self._current
+    def __init__(self, config: Config, context: ToolContext, transcripts: Mapping[str, str], has_notes: bool) -> None:
+        self._config, self._workspace, self._has_notes = config, context.workspace, has_notes
+        self._current = transcripts.get(context.row.session_id)
+        self._transcripts = {f"sessions/{session_id}": path for session_id, path in transcripts.items()}
 
     @cached_property
-    def _files(self) -> dict[str, Path]:
-        return (dict(_notes(self._workspace, self._config)) if self._has_notes else {}) | self._transcripts
+    def _index(self) -> SearchIndex:
+        notes = _notes(self._workspace, self._config) if self._has_notes else ()
+        named = (*notes, *self._transcripts.items())
+        return SearchIndex(self._config.own_dir, {str(path): name for name, path in named})
 
-    def catch_up(self) -> bool:
-        return self._index.catch_up(list(self._files.values()))
+    def catch_up(self) -> int:
+        return self._index.catch_up()
 
     def search(self, query: str, limit: int) -> str:
-        names = {file: name for name, file in self._files.items()}
-        hits = self._index.search(query, list(names), limit, skip=self._in_context())
-        return "\n\n".join(_describe(hit, names[hit.path]) for hit in hits) or "Nothing found. Try other words."
+        seen = self._in_context()
+        hits = self._index.search(query, limit, lambda hit: hit.path != self._current or hit.entry_id not in seen)
+        return "\n\n".join(map(_describe, hits)) or "Nothing found. Try other words."
 
     def get(self, path: str, first: int, count: int) -> Content:
         name, _, entry_id = path.rpartition("#")
         if name in self._transcripts:
-            return (Text(self._message(self._transcripts[name], entry_id, first, count)),)
+            return (Text(self._message(name, entry_id, first, count)),)
         name = os.path.relpath(self._workspace / path, self._workspace)
         if not (note := _note(self._workspace, name, self._config)):
             raise ToolError(f"There is no {path}. Give MEMORY.md, a note under memory/ or a path from memory_search.")
         return show(note, first, count, resume_by="from")
 
-    def _in_context(self) -> set[tuple[Path, str]]:
+    def _in_context(self) -> set[str]:
         """What the model can see anyway, such as the question that it is answering."""
         if self._current:
             with suppress(TranscriptError), open_source(self._current) as source:
-                return {(self._current, item.entry_id) for item in read_branch(source).items}
+                return {item.entry_id for item in read_branch(source).items}
         return set()
 
-    def _message(self, file: Path, entry_id: str, first: int, count: int) -> str:
-        rows: list[TextRow] = []
-        if (offset := self._index.offset_before(file, entry_id, _NEIGHBOURS)) is not None:
-            with open_source(file) as source:
-                rows = list(islice((row for row in read_texts(source, offset) if row.text), 2 * _NEIGHBOURS + 1))
-        if (at := next((at for at, row in enumerate(rows) if row.entry_id == entry_id), None)) is None:
+    def _message(self, name: str, entry_id: str, first: int, count: int) -> str:
+        index = SearchIndex(self._config.own_dir, {self._transcripts[name]: name})
+        if not (rows := index.around(entry_id, _NEIGHBOURS)):
             raise ToolError(f"That conversation has no message {entry_id}.")
         parts = []
-        for row in rows[: at + _NEIGHBOURS + 1]:
-            if row is rows[at]:
+        for row in rows:
+            if row.entry_id == entry_id:
                 text = page(io.StringIO(wrapped(row.text)), first, count, "from")
             else:
                 text = row.text[:_NEIGHBOUR_CHARS] + "…" * (len(row.text) > _NEIGHBOUR_CHARS)
@@ -115,23 +105,11 @@ def _notes(workspace: Path, config: Config) -> Iterator[tuple[str, Path]]:
     yield from ((name, note) for name in doubtful if (note := _note(workspace, name, config)))
 
 
-def _earlier_transcripts(folder: Path, row: SessionRow) -> dict[str, Path]:
-    """The transcripts that this session key had before its resets."""
-    family = row.stored.get("usageFamilySessionIds")
-    ids = {each for each in family if isinstance(each, str)} - {row.session_id} if isinstance(family, list) else set()
-    if not ids or not folder.is_dir():
-        return {}
-    with os.scandir(folder.resolve()) as entries:
-        names = sorted(entry.path for entry in entries if entry.is_file(follow_symlinks=False))
-    named = ((re.fullmatch(_TRANSCRIPT_NAME, name.rpartition("/")[2]), name) for name in names)
-    return {f"sessions/{found[1]}": Path(name) for found, name in named if found and found[1] in ids}
-
-
-def _describe(hit: Hit, name: str) -> str:
+def _describe(hit: Hit) -> str:
     if hit.role == NOTE:
-        return f"{name} (from line {hit.line})\n{hit.excerpt}"
+        return f"{hit.key} (from line {hit.line})\n{hit.excerpt}"
     where = f", from line {hit.line}" if hit.line > 1 else ""
-    return f"{name}#{hit.entry_id} {_who_and_when(hit.role, hit.timestamp, where)}\n{hit.excerpt}"
+    return f"{hit.key}#{hit.entry_id} {_who_and_when(hit.role, hit.timestamp, where)}\n{hit.excerpt}"
 
 
 def _who_and_when(role: str, timestamp: int, more: str = "") -> str:

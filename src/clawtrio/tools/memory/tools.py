@@ -36,7 +36,7 @@ class MemoryTools:
         recall = await self._recall(context, corpus)
         while True:
             async with self._indexing:  # In steps, so that one long transcript keeps no other session waiting.
-                if await trio.to_thread.run_sync(recall.catch_up, abandon_on_cancel=True):
+                if not await trio.to_thread.run_sync(recall.catch_up, abandon_on_cancel=True):
                     break
             context.progress("Indexing earlier messages.\n")
         limit = min(max(max_results, 1), _MAX_RESULTS)
@@ -57,11 +57,11 @@ class MemoryTools:
             return await trio.to_thread.run_sync(recall.get, path.strip(), from_, count, abandon_on_cancel=True)
 
     async def _recall(self, context: ToolContext, corpus: str) -> "Recall":
-        folder = await self._storage.folder(context.row)
+        transcripts = {} if corpus == "memory" else await self._storage.transcripts_of(context.row)
 
         def make() -> "Recall":
             from clawtrio.tools.memory.recall import Recall
 
-            return Recall(self._config, context, corpus, folder)
+            return Recall(self._config, context, transcripts, has_notes=corpus != "sessions")
 
         return await trio.to_thread.run_sync(make)

@@ -1,0 +1,1 @@
+"""Full-text search, for people and for the memory tools."""
