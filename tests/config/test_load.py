@@ -166,13 +166,14 @@ def test_secret_references(load, tmp_path):
         "file": {"source": "file", "provider": "one", "id": "value"},
         "gone": {"source": "file", "provider": "vault", "id": "/nothing"},
         "exec": {"source": "exec", "provider": "x", "id": "y"},
+        "store": {"source": "store", "provider": "default", "id": "Y"},
     }
     sources = {"vault": {"path": "vault.json"}, "one": {"path": "one", "mode": "singleValue"}}
     providers = {name: {"apiKey": reference} for name, reference in references.items()}
     config = load({"secrets": {"providers": sources}, "models": {"providers": providers}}, MINE="from-env")
     keys = [provider.api_key for provider in config.models.providers.values()]
-    assert keys == ["from-env", "from-json", "from-file", None, None]
-    assert len(config.warnings) == 2
+    assert keys == ["from-env", "from-json", "from-file", None, None, None]
+    assert ["only env and file are served" in warning for warning in config.warnings] == [False, True, True]
     assert config.secret_names == {"MINE"}
     assert config.redact("from-env from-json from-file") == "[redacted] [redacted] [redacted]"
 

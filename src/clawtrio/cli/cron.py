@@ -33,7 +33,7 @@ def command() -> None:
 
 def job_options(function: Callable[..., Any]) -> Callable[..., Any]:
     options = (
-        click.option("--name"),
+        click.option("--name", help="In place of the start of its text."),
         click.option("--at", metavar="TIME", help="Once: after a while (20m), or at 2027-02-01T16:00."),
         click.option("--every", metavar="DURATION", help="Such as 10m or 1d."),
         click.option("--cron", "expr", metavar="EXPRESSION", help="Such as '0 9 * * 1-5'."),
@@ -44,11 +44,11 @@ def job_options(function: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--command-cwd", metavar="FOLDER", help="In place of the workspace."),
         click.option("--session", metavar="TARGET", help="main, isolated or session:<key>."),
         agent_option,
-        click.option("--model", metavar="PROVIDER/MODEL"),
-        click.option("--thinking", metavar="LEVEL"),
-        click.option("--timeout-seconds", type=click.FloatRange(0)),
+        click.option("--model", metavar="PROVIDER/MODEL", help="In place of the session's."),
+        click.option("--thinking", metavar="LEVEL", help="Such as off, low or high."),
+        click.option("--timeout-seconds", type=click.FloatRange(0), metavar="N", help="3600, or 600 for a command."),
         click.option("--channel", help="Where the answer goes, in place of the main session's last chat."),
-        click.option("--to", metavar="CHAT"),
+        click.option("--to", metavar="CHAT", help="The id of the chat, on that channel."),
         click.option("--webhook", metavar="URL", help="Post each result there, in place of a chat."),
         click.option("--announce/--no-deliver", default=None, help="Whether the answer goes anywhere."),
         click.option("--missed", type=click.Choice(["run", "skip"]), help="After downtime: run once, or skip."),
@@ -157,7 +157,7 @@ def run(config: Config, job: str) -> None:
 
 @command.command()
 @job_argument
-@click.option("--limit", type=click.IntRange(1), default=20)
+@click.option("--limit", type=click.IntRange(1), default=20, show_default=True, help="How many at most.")
 @json_option
 @with_config
 def runs(config: Config, job: str, limit: int, as_json: bool) -> None:

@@ -90,7 +90,7 @@ class Secrets:
 
     def _follow(self, key: Key, reference: dict[str, Any], providers: Any, expand: Callable[[str], Path]) -> Any:
         source, name = reference.get("source"), reference.get("id")
-        if not isinstance(name, str) or source not in ("env", "file", "exec"):
+        if not isinstance(name, str) or source not in ("env", "file", "exec", "store"):
             raise BadValue(key, "must be text, or a reference with a source (env or file) and an id")
         provider = providers.get(str(reference.get("provider", "default"))) if isinstance(providers, dict) else None
         value = None
@@ -104,7 +104,7 @@ class Secrets:
             text = read_text(path)
             value = text if text is None or provider.get("mode") == "singleValue" else _point(text, name)
         if not value:
-            problem = "only env and file are served" if source == "exec" else "it is missing or empty"
+            problem = "it is missing or empty" if source in ("env", "file") else "only env and file are served"
             self._warn(key, f"has no value from its {source} reference: {problem}")
         return value or None
 
