@@ -192,6 +192,14 @@ async def test_a_redirect_is_followed_only_on_the_same_host(tmp_path):
     assert not other.requests
 
 
+async def test_a_relative_redirect_is_read_from_where_it_came(tmp_path):
+    moves = {"/mcp": "/v2/old", "/v2/old": "new", "/new": "/new"}
+    with mcp_server.serve_http("json") as remote:
+        remote.trick = lambda path, _: path in moves and (307, {"location": moves[path]}, "")
+        async with open_bench(tmp_path, configured(url=remote.url)) as bench:
+            assert await bench.run().ok("s__echo", content=[text("hi")]) == "hi"
+
+
 async def test_a_change_is_noticed_after_the_stream_of_announcements_broke(tmp_path, monkeypatch):
     monkeypatch.setattr(dialogue_module, "_LISTEN_PAUSES_S", (0.05,) * 200)
     with mcp_server.serve_http("stream") as remote:

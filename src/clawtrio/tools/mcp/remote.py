@@ -138,7 +138,7 @@ class Remote:
                     while events := await response.receive_events():
                         for event in events:
                             if event.name == "endpoint":
-                                self._post_url = self._on_this_host(event.data.decode(errors="replace"))
+                                self._post_url = _on_same_host(self._url, event.data.decode(errors="replace"))
                                 named.set()
                             else:
                                 self.peer.receive(event.data)
@@ -161,14 +161,8 @@ class Remote:
                 if response.status not in (307, 308):
                     yield response
                     return
-            url = self._on_this_host(response.headers.get("location", ""))
+            url = _on_same_host(url, response.headers.get("location", ""))
         raise HttpError("It redirects too often.")
-
-    def _on_this_host(self, address: str) -> str:
-        url = urljoin(self._url, address.strip())
-        if urlsplit(url)[:2] != urlsplit(self._url)[:2]:
-            raise HttpError("It named an address on another host, which must not get its headers.")
-        return url
 
 
 @asynccontextmanager
@@ -181,6 +175,13 @@ async def open_remote(
             yield remote
         finally:
             await remote.end_session()
+
+
+def _on_same_host(base: str, address: str) -> str:
+    url = urljoin(base, address.strip())
+    if urlsplit(url)[:2] != urlsplit(base)[:2]:
+        raise HttpError("It named an address on another host, which must not get its headers.")
+    return url
 
 
 def _require_success(response: Response) -> None:
