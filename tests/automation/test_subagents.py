@@ -116,7 +116,9 @@ async def test_stopping_a_session_stops_its_descendants(world, how):
 
 
 @pytest.mark.parametrize("how", ["/stop", "/new", "one turn", "one turn, with no note"])
-async def test_a_child_stays_stopped_after_a_crash_while_it_was_being_stopped(world, tmp_path_factory, how):
+async def test_a_child_stays_stopped_after_a_crash_while_it_was_being_stopped(
+    world, tmp_path_factory, monkeypatch, how
+):
     async def slow():
         """Takes its time to stop."""
         with trio.CancelScope(shield=True):
@@ -130,8 +132,14 @@ async def test_a_child_stays_stopped_after_a_crash_while_it_was_being_stopped(wo
     if how.startswith("/"):
         held.answer("NO_REPLY")
     await trio.sleep(0.1)
+    put = world.engine.records.put
+
+    async def put_slowly(*record):
+        await trio.sleep(0.1)
+        await put(*record)
+
+    monkeypatch.setattr(world.engine.records, "put", put_slowly)
     await (world.ask(how) if how.startswith("/") else world.engine.abort(MAIN, turn.run_id))
-    await trio.sleep(0.01)
     if how == "one turn, with no note":
         for task_id in await world.engine.records.all("task-unwanted"):
             await world.engine.records.put("task-unwanted", task_id, None)

@@ -155,18 +155,17 @@ class Tasks:
                 self._abandon(entry)
 
     def _abandon(self, entry: OpenTask) -> None:
-        async def attempt(step: Callable[[], Awaitable[None]]) -> None:
+        async def stop() -> None:
             try:
-                await step()
+                await self._stop(entry)
             except ClawtrioError as error:
-                log.warning("Task %s could not be stopped for good: %s", entry.task.id, error)
+                log.warning("Task %s could not be stopped: %s", entry.task.id, error)
 
         if not entry.is_unwanted:
             entry.is_unwanted = True
             entry.keep_from_starting()
-            # Stopping can take seconds, and the note reaches the disk at once.
-            self._nursery.start_soon(attempt, partial(self._engine.records.put, _UNWANTED, entry.task.id, True))
-            self._nursery.start_soon(attempt, partial(self._stop, entry))
+            self._engine.note_stop(_UNWANTED, entry.task.id)  # Stopping can take seconds, and is not waited for.
+            self._nursery.start_soon(stop)
 
     async def _stop(self, entry: OpenTask) -> None:
         entry.keep_from_starting()

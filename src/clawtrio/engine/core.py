@@ -67,6 +67,8 @@ class Core:
     unpaused: trio.Event = field(default_factory=trio.Event)
     rights_checks: dict[str, RightsCheck] = field(default_factory=dict)
     """By the part of a sender's id before the colon."""
+    stop_notes: list[trio.Event] = field(default_factory=list)
+    """One for each `engine.note_stop` that is under way."""
     channel_debounce_ms: dict[str, int] = field(default_factory=dict)
 
     def key(self, written: str) -> str:

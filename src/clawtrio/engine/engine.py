@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
@@ -21,10 +22,12 @@ from clawtrio.engine.sessions import Sessions
 from clawtrio.engine.turn import Turn
 from clawtrio.engine.turns import Turns
 from clawtrio.envelope import OWNER, Attachment, Inbound, QueueOptions, Route, Sender, TurnOptions
-from clawtrio.errors import InvalidRequest
+from clawtrio.errors import ClawtrioError, InvalidRequest
 from clawtrio.jsontext import well_formed
 from clawtrio.queue.lanes import LaneState
 from clawtrio.tools.api import Tool
+
+log = logging.getLogger("clawtrio.engine")
 
 
 class Engine:
@@ -110,6 +113,21 @@ class Engine:
         """
         async with self.sessions._in_line(session_key) as session:
             return await session.abort(by, run_id, reason)
+
+    def note_stop(self, kind: str, record_id: str) -> None:
+        """For a listener that hears of a stop: store a record before the abort or the reset is reported."""
+
+        async def store() -> None:
+            try:
+                await self.records.put(kind, record_id, True)
+            except ClawtrioError as error:
+                log.warning("The stop of %s could not be stored: %s", record_id, error)
+            finally:
+                self._core.stop_notes.remove(stored)
+                stored.set()
+
+        self._core.nursery.start_soon(store)
+        self._core.stop_notes.append(stored := trio.Event())
 
     def listen(self, listener: Listener, *, own: bool = False) -> AbstractContextManager[None]:
         """Call `listener` with every event of every session, for the length of a `with` block. It must not block.

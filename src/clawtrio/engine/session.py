@@ -129,6 +129,8 @@ class Session:
                 await run.ended.wait()
             for aside in asides:
                 await aside.ended.wait()
+            for stored in self._core.stop_notes.copy():
+                await stored.wait()
         stopped += (aside.message for aside in asides if aside.was_stopped)
         return [message.run_id for message in (*waiting, *stopped)]
 
