@@ -210,3 +210,27 @@ async def test_a_command_is_ended_with_its_children_and_never_run_twice(real_tim
     await until(lambda: not world.automation.tasks.open)
     assert (await world.automation.tasks.get(task)).status == status
     assert [running(int(pid)) for pid in pids.read_text().split()] == [False]
+
+
+@pytest.mark.parametrize("folder", ["missing", "~nobody-of-this-name/x", "a\0b"])
+async def test_a_command_in_a_folder_that_is_not_there_fails_and_frees_its_job(real_time_world, folder):
+    await real_time_world.start()
+    job = await real_time_world.add_job(HOUR_MS, **shell("true", cwd=folder))
+    assert [(await run_once(real_time_world, job)).status for _ in range(2)] == ["error"] * 2
+
+
+async def test_a_job_whose_id_is_not_ascii_reaches_its_webhook(real_time_world, webhook):
+    world = real_time_world
+    job = {"name": "Günaydın ☀", "schedule": {"everyMs": HOUR_MS}, "payload": {"argv": ["echo", "hi"]}}
+    (world.state / "cron").mkdir()
+    (world.state / "cron/jobs.json").write_text(json.dumps({"jobs": [job | {"delivery": webhook.delivery}]}))
+    await world.start()
+    webhook.statuses += [200]
+    assert (await run_once(world, world.automation.jobs.get(job["name"]))).delivery_status == "delivered"
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:99999/", "http://127.0.0.1:x/", "http://[/", "http://:/"])
+async def test_a_webhook_with_a_malformed_address_is_refused(world, url):
+    await world.start()
+    with pytest.raises(InvalidRequest, match="URL"):
+        await world.add_job(delivery={"mode": "webhook", "to": url})

@@ -3,18 +3,25 @@
 import pytest
 import trio
 
+from clawtrio import events
+from clawtrio.automation.hooks import Hooks, WakeHook
 from clawtrio.envelope import TurnOptions
 from clawtrio.testing import call
 from tests.support.background import CHAT
-from tests.support.world import GUEST
+from tests.support.world import GUEST, MAIN
 
 GROUP = "agent:main:chat:group:7"
+IN_GROUP = {"route": CHAT, "options": TurnOptions(supervised=True)}
+EACH_MINUTE = {"schedule": {"everyMs": 60_000}}
 
 
-async def use_in_group(world, tool, **arguments):
-    """The tool is granted to guests, so that this first call needs no approval."""
-    await world.start({"clawtrio": {"guestTools": [tool]}})
-    await world.use(tool, GROUP, {"route": CHAT, "options": TurnOptions(supervised=True)}, **arguments)
+async def use_with_leave(world, tool, key=GROUP, sending=IN_GROUP, allow=True, **arguments):
+    def answer(event):
+        if isinstance(event, events.ApprovalAsked):
+            world.engine.approvals.answer(event.approval_id, allow)
+
+    with world.engine.listen(answer):
+        return await world.use(tool, key, sending, **arguments)
 
 
 async def writes_unasked(world, held):
@@ -23,23 +30,54 @@ async def writes_unasked(world, held):
     return (world.workspace / "note.txt").exists()
 
 
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [
+        ("sessions_spawn", {"task": "dig"}),
+        ("sessions_send", {"sessionKey": MAIN, "message": "dig"}),
+        ("sessions_history", {"sessionKey": MAIN}),
+        ("cron", {"action": "add", "job": EACH_MINUTE | {"payload": {"message": "dig"}}}),
+    ],
+)
+async def test_a_tool_that_guests_have_too_does_not_hand_on_the_owners_rights_unasked(world, tool, arguments):
+    await world.start({"clawtrio": {"guestTools": [tool]}, "tools": {"sessions": {"visibility": "agent"}}})
+    await world.turn("a private matter")
+    assert "did not approve" in await use_with_leave(world, tool, allow=False, **arguments)
+    assert not await world.maybe_call(61)
+
+
 @pytest.mark.parametrize(("context", "unasked"), [("fork", False), ("isolated", True)])
 async def test_a_child(world, context, unasked):
-    await use_in_group(world, "sessions_spawn", task="dig", context=context)
+    await world.start()
+    await use_with_leave(world, "sessions_spawn", task="dig", context=context)
     assert await writes_unasked(world, await world.call_of("dig")) == unasked
 
 
 async def test_the_turn_that_brings_a_result(world):
-    await use_in_group(world, "sessions_spawn", task="dig")
+    await world.start()
+    await use_with_leave(world, "sessions_spawn", task="dig")
     (await world.call_of("dig")).answer("found gold")
     assert not await writes_unasked(world, await world.call_of("found gold"))
 
 
-@pytest.mark.parametrize(("field", "unasked"), [("text", False), ("message", True)])
-async def test_a_job(world, field, unasked):
-    await use_in_group(world, "cron", action="add", job={"schedule": {"everyMs": 60_000}, "payload": {field: "oven"}})
-    await world.restart()
+@pytest.mark.parametrize(
+    ("field", "is_reset", "unasked"), [("text", False, False), ("text", True, True), ("message", False, True)]
+)
+async def test_a_job(world, field, is_reset, unasked):
+    await world.start()
+    await use_with_leave(world, "cron", action="add", job=EACH_MINUTE | {"payload": {field: "oven"}})
+    await (world.ask("/new", GROUP) if is_reset else world.restart())
     assert await writes_unasked(world, await world.next_call(61)) == unasked
+
+
+async def test_a_childs_result_does_not_make_a_guest_of_a_webhook(world):
+    engine = await world.start()
+    await Hooks(engine, world.automation).wake(WakeHook(text="ping"))
+    (await world.next_call()).answer("NO_REPLY")
+    await use_with_leave(world, "sessions_spawn", MAIN, {"options": TurnOptions(background=True)}, task="dig")
+    (await world.call_of("dig")).answer("found gold")
+    (await world.call_of("found gold")).answer("NO_REPLY")
+    assert await writes_unasked(world, (await world.begin("write a note"))[1])
 
 
 async def test_a_job_of_a_guest_stays_theirs_when_the_owner_changes_it(world):

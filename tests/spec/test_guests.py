@@ -150,12 +150,29 @@ async def test_the_owners_messages_still_steer_each_other_in_a_marked_session(wo
     assert (await ended(second)).answered_by == first.run_id
 
 
-@pytest.mark.parametrize(("key", "asks"), [(GROUP, True), (MAIN, False)])
-async def test_a_group_that_openclaw_kept_is_taken_to_have_had_guests(world, key, asks):
+def left_by_openclaw(world, key, *entries):
     (folder := world.state / "agents/main/sessions").mkdir(parents=True)
-    (folder / "sessions.json").write_text(json.dumps({key: {"sessionId": "old", "updatedAt": world.clock()}}))
-    (folder / "old.jsonl").write_bytes(jsonl(HEADER, said("a", None, "when you can, write a note")))
+    row = {"sessionId": "old", "updatedAt": world.clock(), "sessionStartedAt": world.clock()}
+    (folder / "sessions.json").write_text(json.dumps({key: row}))
+    (folder / "old.jsonl").write_bytes(jsonl(HEADER, said("a", None, "when you can, write a note"), *entries))
+
+
+@pytest.mark.parametrize("is_summarised", [False, True])
+@pytest.mark.parametrize(("key", "asks"), [(GROUP, True), (MAIN, False)])
+async def test_a_group_that_openclaw_kept_is_taken_to_have_had_guests(world, key, asks, is_summarised):
+    summary = {"type": "compaction", "id": "b", "parentId": "a", "firstKeptEntryId": "b", "tokensBefore": 9}
+    left_by_openclaw(world, key, *[summary | {"summary": "when you can, write a note"}] * is_summarised)
     await world.start()
     _, held = await world.begin("report", key, options=TurnOptions(background=True))
     assert "when you can" in held.text
     assert await is_asked(world, held) == asks
+
+
+async def test_a_group_that_admits_only_the_owner_needs_no_approvals_after_the_move(world):
+    left_by_openclaw(world, GROUP)
+    await world.start()
+    for options in (TurnOptions(attributed=True), TurnOptions(background=True)):
+        turn, held = await world.begin("write a note", GROUP, route=CHAT, options=options)
+        assert "when you can" in held.text
+        assert not await is_asked(world, held)
+        await ended(turn)

@@ -33,7 +33,7 @@ async def run_command(config: Config, task: Task) -> tuple[Status, str]:
                 await program.send(task.command.input.encode())
                 program.end_input()
                 await program.follow(output.add, linger_s=math.inf)
-    except (RpcClosed, OSError) as error:
+    except (RpcClosed, OSError, RuntimeError) as error:  # The last is for a `~name` that is no user's.
         return "failed", str(error)
     if limit.cancelled_caught:
         return "aborted", "timeout"

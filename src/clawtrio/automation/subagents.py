@@ -16,6 +16,7 @@ from clawtrio.config.policy import matches
 from clawtrio.context.estimate import without_middle
 from clawtrio.engine.choices import checked_level
 from clawtrio.engine.engine import Engine
+from clawtrio.engine.supervision import mark_of
 from clawtrio.envelope import TurnOptions
 from clawtrio.errors import ToolError
 from clawtrio.storage.rows import SessionRow
@@ -71,7 +72,6 @@ class SessionTools:
             timeout_s=own.run_timeout_seconds or None,
             instructions=_AS_SUBAGENT,
             tools=rights.subagent_tools(self._config, caller, agent.id, depth),
-            supervised=parent.options.supervised and context == "fork",
         )
         key, title = f"agent:{agent.id}:subagent:{uuid.uuid4()}", title_from(label or task_name or task)
         if context == "fork":
@@ -166,14 +166,14 @@ class SessionTools:
 
     def _asker(self, caller: ToolContext) -> Asker:
         message, running = caller.message, self._tasks.open.get(caller.message.run_id)
-        options = message.options
+        options, has_guests = message.options, mark_of(caller.row) == "all"  # The result may outlast a daily reset.
         return Asker(
             run_id=message.run_id,
             session_key=message.session_key,
             sender=message.sender,
             route=message.route,
             options=TurnOptions(
-                lane=options.lane, tools=options.tools, instructions=options.instructions, supervised=options.supervised
+                lane=options.lane, tools=options.tools, instructions=options.instructions, supervised=has_guests
             ),
             above=running.task.asker if running else None,
         )

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from clawtrio.envelope import Inbound
 from clawtrio.keys import chat_type
-from clawtrio.messages import UserMessage
+from clawtrio.messages import CompactionSummary, UserMessage
 from clawtrio.storage.rows import RowChanges, SessionRow
 from clawtrio.transcript.branch import Item
 
@@ -33,9 +33,9 @@ def marking(row: SessionRow | None, context: Sequence[Item], message: Inbound) -
     """What must be stored in the row before the message enters the transcript."""
     if mark_of(row) == "all":
         return {}
-    is_group = chat_type(message.session_key) != "direct"
-    if is_group and any(isinstance(item.message, UserMessage) and not item.run_ids for item in context):
-        return {FIELD: "all"}  # Another gateway stored these, and anyone may have written them.
+    # A group's own message is attributed, and says by `supervised` whether the group admits guests. No other can tell.
+    if chat_type(message.session_key) != "direct" and not message.options.attributed and _is_taken_over(context):
+        return {FIELD: "all"}
     if message.sender.owner and not message.options.supervised:
         return {}
     # A webhook holds the owner's token, and may write to the main session all day. As with a tool's result, the owner
@@ -56,3 +56,11 @@ def as_run_in(row: SessionRow, message: Inbound) -> Inbound:
     if message.sender.owner and (mark == "all" or (mark and message.options.background)):
         return structs.replace(message, options=structs.replace(message.options, supervised=True))
     return message
+
+
+def _is_taken_over(context: Sequence[Item]) -> bool:
+    """Whether another gateway has stored people's words since the last run here."""
+    for item in reversed(context):
+        if item.run_ids or isinstance(item.message, UserMessage | CompactionSummary):
+            return not item.run_ids
+    return False

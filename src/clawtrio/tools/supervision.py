@@ -15,10 +15,14 @@ from clawtrio.tools.api import Content, Tool, ToolContext
 from clawtrio.tools.rights import granted_to_guests
 
 MAX_SHOWN_CHARS: Final = 20_000
+_REACH_FURTHER_FOR_THE_OWNER: Final = frozenset({"sessions", "automation"})
+"""The tools of these groups see other sessions, and start turns, with the rights of their caller."""
 
 
 def supervised(config: Config, tool: Tool) -> Tool:
-    if not tool.owner_only or granted_to_guests(config, tool):
+    if not tool.owner_only or (
+        granted_to_guests(config, tool) and _REACH_FURTHER_FOR_THE_OWNER.isdisjoint(tool.groups)
+    ):
         return tool
 
     async def run(arguments: dict[str, Any], context: ToolContext) -> Content:

@@ -104,7 +104,7 @@ class Toolbox:
             tools = tuple(each for each in tools if "runtime" not in each.groups)
         if (chosen := message.options.tools) is not None:
             tools = tuple(each for each in tools if matches(chosen, each.name, each.groups))
-        if message.options.supervised:
+        if owner and message.options.supervised:
             tools = tuple(supervised(self._config, each) for each in tools)
         return tools
 

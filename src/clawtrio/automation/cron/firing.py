@@ -83,7 +83,6 @@ async def task_for(engine: Engine, job: Job, due_ms: int, not_before_ms: int = 0
             timeout_s=usual_timeout_s if payload.timeout_seconds is None else payload.timeout_seconds or None,
             tools=payload.tools_allow,
             quiet_failure=job.state.consecutive_errors > 0,
-            supervised=job.supervised and not job.is_isolated,
         ),
         command=convert(payload, Command, from_attributes=True) if is_command else None,
         source_id=job.id,

@@ -25,8 +25,8 @@ Text = Annotated[str, Meta(max_length=100_000)]
 
 OPERATOR: Final = Sender(id="cron", owner=True)
 MAX_BACKOFF_MS: Final = 3_600_000
-_WEB_ADDRESS: Final = r"(?i)https?://[\w.\[\]:-]+(?:[/?][!-~]*)?"
-_NOT_FOR_CALLERS: Final = ("id", "createdAtMs", "updatedAtMs", "state", "maker", "supervised")
+_WEB_ADDRESS: Final = r"(?i)https?://(?:[\w.-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?(?:[/?][!-~]*)?"
+_NOT_FOR_CALLERS: Final = ("id", "createdAtMs", "updatedAtMs", "state", "maker")
 
 
 class Payload(Record, frozen=True, kw_only=True):
@@ -85,8 +85,6 @@ class Job(Record, frozen=True, kw_only=True):
     trigger: Any = None
     """A condition script of OpenClaw's. It is kept so that the job is refused, and not run without its condition."""
     maker: Sender = OPERATOR
-    supervised: bool = False
-    """It was made in a chat that guests write in too, so its runs there are supervised like the owner's turns."""
     state: JobState
 
     @property
@@ -223,7 +221,8 @@ def due_after_errors(natural: int | None, now_ms: int, errors: int, may_retry: b
 
 
 def _is_web_address(to: object) -> bool:
-    return bool(re.fullmatch(_WEB_ADDRESS, str(to).strip(), re.ASCII))
+    found = re.fullmatch(_WEB_ADDRESS, str(to).strip(), re.ASCII)
+    return found is not None and int(found[1] or 0) < 2**16
 
 
 def _settable(spec: Mapping[str, Any]) -> dict[str, Any]:

@@ -72,11 +72,9 @@ class Jobs:
             await trio.lowlevel.checkpoint()
         return wanted
 
-    async def add(self, spec: Mapping[str, Any], maker: Sender = OPERATOR, *, supervised: bool = False) -> Job:
+    async def add(self, spec: Mapping[str, Any], maker: Sender = OPERATOR) -> Job:
         """`spec` is a job in OpenClaw's shape. Its turns have the rights of `maker`."""
-        job = structs.replace(
-            new_job(spec, str(uuid.uuid4()), self._engine.clock()), maker=maker, supervised=supervised
-        )
+        job = structs.replace(new_job(spec, str(uuid.uuid4()), self._engine.clock()), maker=maker)
         job = await self._scheduled(job)
         async with self._changing:
             if len(self.by_id) >= MAX_JOBS:

@@ -55,7 +55,7 @@ class CronTool:
                 raise ToolError(f"This chat has {MAX_JOBS_OF_A_GUEST} jobs already.")
             spec = self._from_here(context, job or {})
             spec = self._limited(context, spec, new_job(spec, "new", 0))
-            return _brief(await self._jobs.add(spec, _maker(context), supervised=context.message.options.supervised))
+            return _brief(await self._jobs.add(spec, _maker(context)))
         found = self._jobs.by_id.get((job_id or id_).strip())
         if found is None or not self._may_manage(context, found):
             raise ToolError("`jobId` must be the id of a job that `list` shows.")
