@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from clawtrio.envelope import TurnOptions
 from clawtrio.messages import Usage, text_of
 from clawtrio.testing import ScriptedModel
 from tests.support.gateway import MAIN, WRITE, Refused, shown
@@ -128,3 +129,32 @@ async def test_a_summary_uses_the_sessions_key_and_is_asked_for_again_if_it_was_
         await client.ask("two")
         assert (await client.call("sessions.compact", key="main"))["result"]["summary"] == "Whole."
     assert [call.key for call in server.calls] == ["sk-work-0123456789"] * 4
+
+
+async def test_a_list_rereads_only_the_transcripts_that_have_changed(serve, monkeypatch):
+    served = await serve()
+    client, sessions = await served.connect(), served.engine.sessions
+
+    async def listed():
+        [row] = (await client.call("sessions.list", includeDerivedTitles=True, includeLastMessage=True))["sessions"]
+        return row.get("derivedTitle"), row.get("lastMessagePreview")
+
+    run_id = await client.send("First")
+    held = await served.model.next_call()
+    assert (await listed())[1] == "First"
+    held.answer("One")
+    await client.end_of(run_id)
+    assert await listed() == ("First", "One")
+    with monkeypatch.context() as patch:
+        patch.setattr(sessions, "read", None)
+        patch.setattr(sessions, "history", None)
+        assert await listed() == ("First", "One")
+    await sessions.inject(MAIN, "Two")
+    assert await listed() == ("First", "Two")
+    served.model.otherwise = "An alert"
+    await (await served.engine.submit(MAIN, "?", run_id="heartbeat:1", options=TurnOptions(background=True))).outcome()
+    assert await listed() == ("First", "An alert")
+    await sessions.branch(MAIN, (await sessions.history(MAIN)).rows[1].entry_id, summary="")
+    assert await listed() == ("First", "One")
+    await sessions.reset(MAIN)
+    assert await listed() == (None, None)

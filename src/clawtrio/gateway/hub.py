@@ -138,6 +138,8 @@ class Gateway:
         """By run id, what is called before the run's first event goes out."""
         self.reports: list[Callable[[], Awaitable[Json]]] = []
         """What services add to the results of `health` and `status`."""
+        self.previews: dict[str, tuple[object, dict[object, Json]]] = {}
+        """By session key: the version of its row, and what `sessions.list` read from its transcript then."""
         self.usage_lock = trio.Lock()
         self.announce = engine.nodes.everywhere("gateway event", self._announce)
         """`broadcast`, to the operators of every node. Not for the engine's events, which reach every node anyway."""

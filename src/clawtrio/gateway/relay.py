@@ -108,6 +108,7 @@ class Relay:
         gateway = self._gateway
         match event:
             case events.MessageAdded():
+                gateway.previews.pop(run.key, None)  # An injected message leaves the row as it is.
                 self._subscriptions.message_added(event)
             case events.ToolStarted() | events.ToolEnded() if run.started_at is not None:
                 self._subscriptions.history_grew(run.key, run.started_at, is_running=True)

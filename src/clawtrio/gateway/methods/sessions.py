@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import chain
 from typing import Annotated, Any, Final, Literal
@@ -24,6 +25,7 @@ from clawtrio.storage.rows import SessionRow
 MAX_LISTED_SESSIONS: Final = 1000
 MAX_FOLLOWED_SESSIONS: Final = 1000
 MAX_PREVIEWS: Final = 100
+MAX_REMEMBERED_PREVIEWS: Final = 500
 MAX_TREE_ENTRIES: Final = 5000
 MAX_DATA_DEPTH: Final = 64
 _WRITERS_CHOICES: Final = frozenset(("label", "category", "pinned", "archived", "unread"))
@@ -137,14 +139,11 @@ async def list_sessions(call: Call, params: ListSessions) -> Json:
         limit=min(params.limit, MAX_LISTED_SESSIONS),
     )
     viewer = RowViewer(engine)
-    views, read = [viewer.row(row) for row in page.rows], page.rows[:MAX_PREVIEWS]
-    if params.include_derived_titles:
-        for view, row in zip(views, read, strict=False):
-            view |= await derived_title(engine, row)
-    if params.include_last_message:
-        for view in views[:MAX_PREVIEWS]:
-            if items := await _last_words(engine, view["key"], 4, transcripts.PREVIEW_CHARS):
-                view["lastMessagePreview"] = items[-1]["text"]
+    views = [viewer.row(row) for row in page.rows]
+    wishes = (derived_title, params.include_derived_titles), (_last_message, params.include_last_message)
+    for read in (read for read, is_wanted in wishes if is_wanted):
+        for view, row in zip(views, page.rows[:MAX_PREVIEWS], strict=False):
+            view |= await _remembered(call, read, row)
     end = params.offset + len(views)
     return {
         "ts": now,
@@ -156,6 +155,26 @@ async def list_sessions(call: Call, params: ListSessions) -> Json:
         "defaults": viewer.defaults(full_key(engine, None, agent.id)),
         "sessions": views,
     }
+
+
+async def _remembered(call: Call, read: Callable[[Engine, SessionRow], Awaitable[Json]], row: SessionRow) -> Json:
+    """Clients list again at every change, though most transcripts are as they were."""
+    if call.engine.turns.is_running(row.key):
+        return await read(call.engine, row)
+    previews, version = call.gateway.previews, (row.session_id, row.updated_at)
+    read_at, known = previews.pop(row.key, (version, {}))
+    known = known if read_at == version else {}
+    previews[row.key] = version, known
+    if len(previews) > MAX_REMEMBERED_PREVIEWS:
+        del previews[next(iter(previews))]
+    if not known.get(read):
+        known[read] = await read(call.engine, row)
+    return known[read]
+
+
+async def _last_message(engine: Engine, row: SessionRow) -> Json:
+    items = await _last_words(engine, row.key, 4, transcripts.PREVIEW_CHARS)
+    return {"lastMessagePreview": items[-1]["text"]} if items else {}
 
 
 async def derived_title(engine: Engine, row: SessionRow) -> Json:
