@@ -235,6 +235,12 @@ async def test_a_filtered_answer_is_an_error_and_is_not_asked_for_again(server, 
     assert len(server.calls) == 1
 
 
+async def test_gemini_goes_on_after_a_finish_reason_that_says_nothing(server, tmp_path):
+    pieces = [("One ", "FINISH_REASON_UNSPECIFIED"), ("two", "STOP")]
+    chunks = [{"candidates": [{"content": {"parts": [{"text": text}]}, "finishReason": why}]} for text, why in pieces]
+    assert text_of((await answer_to(server, tmp_path, chunks, GEMINI)).content) == "One two"
+
+
 def body_for(api, model_id="m", thinking="off"):
     model = Model(provider="p", id=model_id, name="", api=api, context_window=99_000, max_tokens=32_000, reasoning=True)
     return wire_body(Request(model=model, system="", messages=[UserMessage("hi")], tools=[WEATHER], thinking=thinking))

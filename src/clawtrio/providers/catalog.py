@@ -58,19 +58,20 @@ PROVIDERS: Final = {
 """In the order in which they are tried for a default model."""
 
 # The id, the window, the output limit, then dollars for a million tokens: input, output, cache read, cache write.
+# A dash is a limit that no source gives, and leaves it to the default.
 _MODELS: Final = {
     "anthropic": """
         claude-fable-5-2        1000000 128000  8     40    0.2   10
         claude-fable-5-1        1000000 128000  10    50    0.25  12.5
         claude-fable-5          1000000 128000  10    50    1     12.5
-        claude-opus-5-6         1000000 128000  4     20    0.2   5
+        claude-opus-5-6         -       -       4     20    0.2   5
         claude-opus-5-5         1000000 128000  4     20    0.2   5
         claude-opus-5           1000000 128000  5     25    0.5   6.25
         claude-opus-4-8         1000000 128000  5     25    0.5   6.25
         claude-opus-4-7         1000000 128000  5     25    0.5   6.25
         claude-opus-4-6         1000000 128000  5     25    0.5   6.25
         claude-opus-4-5         200000  64000   5     25    0.5   6.25
-        claude-sonnet-5-6       1000000 128000  2     10    0.1   2.5
+        claude-sonnet-5-6       -       -       2     10    0.1   2.5
         claude-sonnet-5-5       1000000 128000  2     10    0.1   2.5
         claude-sonnet-5         1000000 128000  2     10    0.2   2.5
         claude-sonnet-4-6       1000000 128000  3     15    0.3   3.75
@@ -130,9 +131,9 @@ def _model(provider: str, model_id: str, window: str, max_tokens: str, *prices: 
         compat = {"supportedReasoningEfforts": (*off, "low", "medium", "high", "xhigh")}
     return ModelSettings(
         id=model_id,
-        context_window=int(window),
+        context_window=None if window == "-" else int(window),
         context_tokens=OPENAI_PROMPT_TOKENS if provider == "openai" else None,
-        max_tokens=int(max_tokens),
+        max_tokens=None if max_tokens == "-" else int(max_tokens),
         reasoning=True,
         input=("text",) if model_id in _TEXT_ONLY else ("text", "image"),
         cost=Price(*map(float, prices)),
