@@ -202,6 +202,19 @@ async def test_a_bad_frame_gets_an_error_and_the_connection_goes_on(serve):
     assert shown(first) == "half \ufffd and whole \U0001f600"
 
 
+@pytest.mark.parametrize(
+    "headers",
+    [
+        b"Host: localhost\r\nConnection: \xc0",
+        b"Host: localhost\r\nSec-WebSocket-Protocol: \xc0",
+        b"Host: localhost\r\nSec-WebSocket-Extensions: \xc0",
+        b"Host: xn--a\r\nVia: a proxy",
+    ],
+)
+async def test_an_upgrade_with_a_header_that_cannot_be_decoded_is_closed_without_a_traceback(serve, headers):
+    assert await (await serve()).raw(UPGRADE.replace(b"Host: localhost", headers)) == b""
+
+
 def damaged(rng, data):
     data = bytearray(data)
     for _ in range(rng.randint(1, 4)):

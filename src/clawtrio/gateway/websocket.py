@@ -51,6 +51,10 @@ async def serve_websocket(gateway: Gateway, stream: trio.abc.Stream, upgrade: Ex
             nursery.cancel_scope.cancel()
     except* ProtocolError as errors:
         log.debug("A client broke the WebSocket protocol: %s", errors.exceptions[0])
+    except* UnicodeError:
+        if wire.is_trusted:
+            raise
+        log.debug("A client's upgrade has a header that wsproto cannot decode")
     if wire.was_too_slow:
         log.warning("Closed a client that did not keep up", extra={"fields": {"address": upgrade.peer.address}})
 

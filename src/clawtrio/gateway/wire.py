@@ -35,6 +35,10 @@ class Wire(trio.abc.Stream):
         self._idle = trio.lowlevel.ParkingLot()
         self._flushing = trio.CancelScope()
 
+    @property
+    def is_trusted(self) -> bool:
+        return self._allowance is None
+
     def trust(self) -> None:
         """Lift the limit on what a stranger may send."""
         self._allowance = None
