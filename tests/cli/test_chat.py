@@ -1,3 +1,4 @@
+import json
 import signal
 
 import trio
@@ -72,6 +73,24 @@ async def test_history_the_queue_and_a_gateway_that_restarts(state, model, nurse
                 terminal.process.send_signal(signal.SIGTERM)
                 assert await terminal.exit_code() == 0
                 assert "Traceback" not in terminal.text
+
+
+async def test_escape_stops_a_queued_turn_too(state, model):
+    (state / "openclaw.json").write_text(json.dumps({**model.config(), "messages": {"queue": {"mode": "followup"}}}))
+    async with open_terminal(state, "chat") as terminal:
+        await terminal.shows(READY)
+        await terminal.type("the first\r")
+        running = await model.next_call()
+        await terminal.type("the second\r")
+        await terminal.shows("Queued, at place 1.")
+        await terminal.type(ESCAPE)
+        await running.hung_up.wait()
+        await terminal.type("the third\r")
+        call = await model.next_call()
+        assert (call.news.endswith("the third"), "the second" in call.news) == (True, False)
+        await call.say("Heard it.")
+        await terminal.shows("Heard it.")
+        assert (terminal.text.count("Stopped."), len(model.calls)) == (2, 2)
 
 
 async def test_piped_input_is_one_message_and_nobody_can_approve(state, model):

@@ -1,11 +1,17 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 import pytest
 
+from clawtrio.cli import reach
+from clawtrio.config.load import load_config
+from clawtrio.gateway.port import note_port
+from clawtrio.storage.local.guard import lock_state
 from tests.support.commands import seed
 from tests.support.gateway import MAIN, PROXIED, TOKEN, Device, Refused, open_served
 
@@ -86,6 +92,30 @@ def test_list_show_search_and_export(cli, state):
     assert cli("sessions", "export", "main", "--format", "jsonl").out == path.read_text()
     assert cli("sessions", "export", "main", "-o", "out.md").code == 0
     assert (state.parent / "out.md").read_text().endswith("message 1200\n")
+
+
+def test_status_shows_where_each_store_is(cli, state):
+    (state / "openclaw.json").write_text('{"agents": {"list": [{"id": "main"}, {"id": "work"}]}}')
+    paths = [str(state / f"agents/{agent}/sessions/sessions.json") for agent in ("main", "work")]
+    assert cli("status", "--json").json["sessions"]["paths"] == paths
+    assert all(path in cli("status").out for path in paths)
+
+
+@pytest.mark.parametrize("left_behind", [False, True])
+def test_no_token_goes_to_a_port_that_the_holder_of_the_directory_has_not_noted(cli, state, monkeypatch, left_behind):
+    monkeypatch.setattr(reach, "SILENT_POLLS", 1)
+    monkeypatch.setattr("clawtrio.gateway.client.CONNECT_TIMEOUT_S", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as stranger, ExitStack() as stack:
+        stranger.setblocking(False)
+        (state / "openclaw.json").write_text(json.dumps({"gateway": {"port": stranger.getsockname()[1]}}))
+        (config := load_config()).own_dir.mkdir()
+        if left_behind:  # In a container, one process after another has the same pid.
+            note_port(config, config.gateway.port)
+        stack.callback(os.close, lock_state(config))
+        result = cli("status", "--check")
+        with pytest.raises(BlockingIOError):
+            stranger.accept()
+    assert (result.code, "serves no port" in result.out) == (3, True)
 
 
 def test_changes_without_a_gateway(cli, state):

@@ -17,6 +17,7 @@ from clawtrio.cli.checks.settings import check_settings
 from clawtrio.cli.options import command_config, json_option, state_dir_option
 from clawtrio.cli.output import print_json, say
 from clawtrio.cli.reach import ask, gateway_pid
+from clawtrio.cli.stored import latest_rows
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ClawtrioError, ConfigError, StateLocked
 from clawtrio.storage.local.guard import lock_state
@@ -42,7 +43,7 @@ def command(state_dir: Path | None, fix: bool, as_json: bool) -> int:
     if fix and (pid := gateway_pid(config)):
         raise StateLocked(f"A gateway (pid {pid}) is using {config.state_dir}. Stop it before --fix.")
     has_files = not config.own.database.url
-    reports = _examine_stores(config, fix) if has_files else []
+    reports = _examine_stores(config, fix) if has_files else _examine_database(config)
     with ExitStack() as stack:
         if fix and config.state_dir.exists():
             stack.callback(os.close, lock_state(config))
@@ -68,6 +69,14 @@ def _examine_stores(config: Config, fix: bool) -> list[dict[str, Any]]:
         if not any(check_stores(config)):
             return [{**report, "fixed": "It is made again, beside the damaged one."} for report in reports]
     return reports
+
+
+def _examine_database(config: Config) -> list[dict[str, Any]]:
+    try:
+        latest_rows(config, 1)
+    except ClawtrioError as error:
+        return [_report(Finding("error", "database", config.redact(str(error))), fix=False)]
+    return []
 
 
 def _report(finding: Finding, fix: bool) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import fcntl
 import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from clawtrio.config.resolved import Config
@@ -133,11 +133,20 @@ async def reach(config: Config, service: Service | None = None, *, with_events: 
             yield client
 
 
-def running_gateway(config: Config, *, with_events: bool = False) -> AbstractAsyncContextManager[Client]:
-    """Raises `Disconnected` if there is none, without trying a port that another program may have by now."""
+@asynccontextmanager
+async def running_gateway(config: Config, *, with_events: bool = False) -> AsyncIterator[Client]:
+    """Raises `Disconnected` if there is none, without trying a port that another program may have."""
+    import trio
+
     from clawtrio.gateway.client import Disconnected, open_client
     from clawtrio.gateway.port import noted_port
 
-    if pid := gateway_pid(config):
-        return open_client(config, noted_port(config, pid), with_events=with_events)
-    raise Disconnected(f"No gateway runs on {config.state_dir}. Start one with `clawtrio gateway run`.")
+    for _ in range(SILENT_POLLS):
+        if not (pid := gateway_pid(config)):
+            raise Disconnected(f"No gateway runs on {config.state_dir}. Start one with `clawtrio gateway run`.")
+        if port := noted_port(config, pid):
+            async with open_client(config, port, with_events=with_events) as client:
+                yield client
+            return
+        await trio.sleep(POLL_S)
+    raise Disconnected(f"What uses {config.state_dir} serves no port: it is still starting, or embeds the engine.")

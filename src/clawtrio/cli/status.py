@@ -14,6 +14,7 @@ from clawtrio.cli.stored import default_model, latest_rows, print_sessions, row_
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ClawtrioError
 from clawtrio.storage.local.offline import read_only_journal
+from clawtrio.storage.local.paths import store_places
 
 if TYPE_CHECKING:
     from clawtrio.gateway.client import Client
@@ -34,6 +35,7 @@ def command(config: Config, check: bool, as_json: bool) -> int:
     if pending is None and not config.own.database.url:
         with read_only_journal(config) as journal:
             [pending] = journal.execute("SELECT count(*) FROM inbox").fetchone()
+    stores = [] if config.own.database.url else [str(place.path) for place in store_places(config)]
     if as_json:
         print_json(
             {
@@ -44,7 +46,7 @@ def command(config: Config, check: bool, as_json: bool) -> int:
                 "agents": config.agent_ids,
                 "channels": channels,
                 "pendingTurns": pending,
-                "sessions": {"count": page.total, "recent": recent},
+                "sessions": {"paths": stores, "count": page.total, "recent": recent},
             }
         )
     else:
@@ -55,6 +57,7 @@ def command(config: Config, check: bool, as_json: bool) -> int:
             agents=", ".join(config.agent_ids),
             pending_messages=pending,
             sessions=page.total,
+            store=", ".join(stores) or "PostgreSQL",
         )
         if channels:
             say()
@@ -71,7 +74,7 @@ def _gateway(config: Config) -> dict[str, Any]:
         return {"running": False, "reachable": False}
     from clawtrio.gateway.port import noted_port
 
-    about: dict[str, Any] = {"running": True, "pid": pid, "port": noted_port(config, pid)}
+    about: dict[str, Any] = {"running": True, "pid": pid}
 
     async def look(client: Client) -> dict[str, Any]:
         live = await client.call("status")
@@ -79,9 +82,9 @@ def _gateway(config: Config) -> dict[str, Any]:
         return {"channels": channels, **{name: live[name] for name in ("uptimeMs", "lanes", "pendingTurns")}}
 
     try:
-        return {**about, "reachable": True, **converse(config, look)}
+        return {**about, "reachable": True, **converse(config, look), "port": noted_port(config, pid)}
     except ClawtrioError as error:
-        return {**about, "reachable": False, "error": str(error)}
+        return {**about, "reachable": False, "error": str(error), "port": noted_port(config, pid)}
 
 
 def _channel_row(name: str, account: dict[str, Any]) -> tuple[object, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, tzinfo
@@ -129,6 +130,8 @@ class _Loader:
             raise BadValue(("proxy",), "needs a proxyUrl")
         self._environ = {name: value for name, value in self._environ.items() if name.lower() != "no_proxy"}
         self._environ |= dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), url)
+        # A command is denied a variable that holds a secret. It is then refused by the proxy, and does not go round it.
+        self._environ |= dict.fromkeys(("all_proxy", "ALL_PROXY"), re.sub(r"[^/]*@", "", url))
 
     def _without_proxy_auth(self, settings: Settings) -> Settings:
         if settings.gateway.auth.mode != "trusted-proxy":

@@ -116,7 +116,7 @@ def _introduction(auth: Json) -> Json:
         "maxProtocol": VERSION,
         "client": {**client, "displayName": socket.gethostname()},
         "scopes": [ADMIN],
-        "caps": ["tool-events"],
+        "caps": ["tool-events", "lean-events"],
         "auth": auth,
     }
 

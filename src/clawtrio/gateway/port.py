@@ -14,9 +14,10 @@ def note_port(config: Config, port: int) -> None:
         path.write_text(f"{os.getpid()} {port}\n")
 
 
-def noted_port(config: Config, pid: int) -> int:
+def noted_port(config: Config, pid: int) -> int | None:
+    """None if that process is still starting, or is a program that embeds the engine."""
     with suppress(OSError, ValueError):
         noted_by, port = map(int, (config.own_dir / "port").read_text().split())
         if noted_by == pid:
             return port
-    return config.gateway.port
+    return None

@@ -30,12 +30,10 @@ class SessionRow(Struct, frozen=True, kw_only=True, rename="camel"):
     last_interaction_at: int | None = None
     archived_at: int | None = None
     status: str | None = None
-    aborted_last_run: bool = False
 
     chat_type: str | None = None
     channel: str | None = None
     subject: str | None = None
-    group_channel: str | None = None
     space: str | None = None
     display_name: str | None = None
     label: str | None = None

@@ -35,6 +35,7 @@ def lock_state(config: Config) -> int:
         os.close(fd)
         raise StateLocked(f"Another clawtrio (pid {holder}) is using {config.state_dir}. Stop it first.") from None
     with suppress(OSError):  # The pid is only for that message, and a full disk must not keep us out.
+        (config.own_dir / "port").unlink(missing_ok=True)  # An earlier gateway's, whose pid may be ours now.
         os.pwrite(fd, b"%-15d\n" % os.getpid(), 0)
     return fd
 

@@ -232,10 +232,11 @@ def _keep_only(db: sqlite3.Connection, files: Mapping[str, str]) -> None:
     archives = {f"{path.partition(_ARCHIVED)[0]}.jsonl": path for path in files if _ARCHIVED in path}
     with db:
         db.execute("BEGIN IMMEDIATE")
-        renames = [(archives[path], path) for path in gone if path in archives]
-        if db.executemany("UPDATE OR IGNORE files SET path = ? WHERE path = ?", renames).rowcount < len(gone):
-            for path in gone:
-                _forget(db, path)
+        for path in gone:
+            # What a reset has renamed need not be read again.
+            db.execute("UPDATE OR IGNORE files SET path = ? WHERE path = ?", (archives.get(path, path), path))
+            _forget(db, path)
+        if not archives.keys() >= set(gone):
             db.execute("INSERT INTO words (words) VALUES ('optimize')")  # Until now they were only marked as deleted.
 
 
