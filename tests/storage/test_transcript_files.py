@@ -46,6 +46,14 @@ async def test_a_conversation_goes_on_in_a_damaged_or_old_file(state, data, kept
     assert is_rewritten or path.read_bytes().startswith(data)
 
 
+@pytest.mark.parametrize(("slip", "kept"), [(b"}}", ["one", "two", "three"]), (b",}}", ["one", "three"])])
+async def test_a_message_that_a_hand_edit_has_broken_is_reported(state, caplog, slip, kept):
+    seed(state, HEADER + line("one") + line("two", "one").replace(b"}}", slip) + line("three", "two"))
+    async with state.open() as storage:
+        assert await context(storage) == kept
+    assert ("left out of the context: 1" in caplog.text) == ("two" not in kept)
+
+
 def replace(path):
     path.with_name("new").write_bytes(HEADER + line("uno"))
     path.with_name("new").replace(path)

@@ -36,6 +36,8 @@ class Branch(Struct):
     """Of the items, as they are stored."""
     unseen: tuple[tuple[str, int], ...] = ()
     """Live entries that are not an item in their place, each with the index of the next item. A cut may name one."""
+    damaged_lines: int = 0
+    """How many entries of the context could not be read."""
 
     def apply(self, entry: Entry) -> None:
         """Take in an entry that is being appended below `cursor`, with the same result as reading the file again.
@@ -53,6 +55,7 @@ class Branch(Struct):
         unseen = []
         for line in lines:
             if line.kind == DAMAGED or line.id is None:
+                self.damaged_lines += line.kind == DAMAGED
                 continue
             self.cursor = line.id
             if line.kind != COMPACTION and (stored := typed_message(line)):

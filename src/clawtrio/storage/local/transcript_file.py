@@ -71,6 +71,8 @@ class TranscriptFile:
         file.read()
         if pieces and file.branch.cursor is None:
             log.warning("%s has no entry that can be read. A transcript is one JSON object a line.", backup)
+        if count := file.branch.damaged_lines:
+            log.warning("Damaged lines of %s are left out of the context: %d. See `clawtrio doctor`.", path, count)
         return file
 
     @property
