@@ -131,6 +131,14 @@ async def test_a_summary_uses_the_sessions_key_and_is_asked_for_again_if_it_was_
     assert [call.key for call in server.calls] == ["sk-work-0123456789"] * 4
 
 
+async def test_a_heartbeat_gives_no_session_its_title(serve):
+    served = await serve(model=ScriptedModel(otherwise="ok"))
+    await (await served.engine.submit(MAIN, "Read HEARTBEAT.md.", run_id="heartbeat:main:1")).outcome()
+    await (client := await served.connect()).ask("First")
+    [row] = (await client.call("sessions.list", includeDerivedTitles=True))["sessions"]
+    assert row["derivedTitle"] == "First"
+
+
 async def test_a_list_rereads_only_the_transcripts_that_have_changed(serve, monkeypatch):
     served = await serve()
     client, sessions = await served.connect(), served.engine.sessions

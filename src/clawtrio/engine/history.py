@@ -39,8 +39,12 @@ def _shown(rows: Iterable[HistoryRow]) -> list[HistoryRow]:
     return [HistoryRow(row.entry_id, shown) for row in rows if (shown := _visible(row.message))]
 
 
+def is_hidden(message: dict[str, Any]) -> bool:
+    return message.get("display") is False or str(message.get("idempotencyKey")).startswith(HEARTBEAT_RUN_PREFIX)
+
+
 def _visible(message: dict[str, Any]) -> dict[str, Any] | None:
-    if message.get("display") is False or str(message.get("idempotencyKey")).startswith(HEARTBEAT_RUN_PREFIX):
+    if is_hidden(message):
         return None
     if message.get("role") != "assistant":
         return message

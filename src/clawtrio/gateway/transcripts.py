@@ -7,6 +7,7 @@ from itertools import islice, takewhile
 from typing import Final
 
 from clawtrio.context.silence import visible_text
+from clawtrio.engine.history import is_hidden
 from clawtrio.gateway.protocol import Json, present
 from clawtrio.transcript.decoding import stored_message
 from clawtrio.transcript.scanner import ENTRY_KINDS, MESSAGE, Line, lines_from
@@ -28,7 +29,8 @@ def preview(message: Json, max_chars: int = PREVIEW_CHARS) -> str:
 
 def first_words(source: Source) -> str | None:
     for line in islice(lines_from(source), _LINES_SEARCHED_FOR_TITLE):
-        if line.kind == MESSAGE and (message := stored_message(line)) and message.get("role") == "user":
+        message = stored_message(line) if line.kind == MESSAGE else None
+        if message and message.get("role") == "user" and not is_hidden(message):
             return preview(message)
     return None
 
