@@ -159,7 +159,8 @@ def test_no_message_is_lost_or_doubled_when_the_connection_breaks(start, visit):
         server = socket.connect_to_server()
 
         def pass_on(text):
-            is_ack = json.loads(text).get("payload", {}).get("status") in ("started", "in_flight")
+            payload = json.loads(text).get("payload")
+            is_ack = isinstance(payload, dict) and payload.get("status") in ("started", "in_flight")
             sends.extend([text] * is_ack)
             socket.close() if is_ack and len(sends) == 1 else socket.send(text)
 

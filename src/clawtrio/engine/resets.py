@@ -10,7 +10,7 @@ from msgspec import Struct
 from clawtrio.config.sessions import SessionSettings
 from clawtrio.engine import supervision
 from clawtrio.keys import chat_kind
-from clawtrio.storage.rows import SessionRow
+from clawtrio.storage.rows import SessionRow, earlier_ids
 
 MAX_EARLIER_SESSIONS: Final = 400
 _OF_THE_TRANSCRIPT: Final = (
@@ -71,8 +71,7 @@ def fields_after_reset(row: SessionRow, keep_choices: bool) -> dict[str, Any]:
     if row.model_override_source == "auto":
         dropped |= {"providerOverride", "modelOverride", "modelOverrideSource"}
     kept = {name: value for name, value in row.stored.items() if name not in dropped and not name.startswith(_FAMILIES)}
-    earlier = row.stored.get("usageFamilySessionIds")
-    family = [session_id for session_id in earlier if session_id != row.session_id] if isinstance(earlier, list) else []
+    family = [session_id for session_id in earlier_ids(row.stored) if session_id != row.session_id]
     return {
         "compactionCount": 0,
         **kept,
