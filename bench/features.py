@@ -18,7 +18,6 @@ import sys
 import tempfile
 import time
 import zlib
-from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,6 +52,20 @@ SIZES = {
     "small": Size(30, 0.1, 15, 20, 170, 1, 3, 3),
     "large": Size(13_000, 130, 9000, 7000, 1000, 30, 150, 600),
 }
+
+
+class PacedModel(ScriptedModel):
+    """Streams a hundred pieces at a time, as a socket would give them, and keeps no requests."""
+
+    async def complete(self, request, on_delta, /):
+        deltas = []
+        answer = await super().complete(request, deltas.append)
+        self.requests.clear()
+        for number, delta in enumerate(deltas, 1):
+            on_delta(delta)
+            if not number % 100:
+                await trio.lowlevel.checkpoint()
+        return answer
 
 
 class LongestStep(trio.abc.Instrument):
@@ -146,6 +159,10 @@ async def held_queue(scene):
 
 async def first_page(scene):
     scene.before = (await scene.engine.sessions.history(LONG, 200)).before
+
+
+async def indexed(scene):
+    await scene.engine.sessions.search("nothing")
 
 
 async def one_job(scene):
@@ -254,6 +271,11 @@ FEATURES = {
         "library": lambda s: s.engine.sessions.page(search="room 17", limit=100),
         "socket": method("sessions.list", lambda s: {"search": "room 17"}),
     },
+    "Search what was said": {
+        "first": indexed,
+        "library": lambda s: s.engine.sessions.search("şimdi queue"),
+        "socket": method("sessions.search", lambda s: {"query": "şimdi queue"}),
+    },
     "Find by label": {"socket": method("sessions.resolve", lambda s: {"label": "Room 17"})},
     "Patch": {
         "first": one_turn,
@@ -326,8 +348,7 @@ async def measure(size, features):
         "messages": {"queue": {"cap": 1000}},
         "agents": {"defaults": {"compaction": {"keepRecentTokens": 10}}},
     }
-    figures, model = {}, ScriptedModel(context_window=1_000_000)
-    model.requests = deque(maxlen=1)
+    figures, model = {}, PacedModel(context_window=1_000_000)
     with tempfile.TemporaryDirectory() as folder:
         write_state(state := Path(folder), size)
         async with open_served(state, merged(COMPLETIONS, config), model, tools=[look_up]) as served:

@@ -94,6 +94,14 @@ def test_a_damaged_index_is_built_again(tmp_path, notes, damage):
     assert notes("cafe") == ["german"]
 
 
+def test_the_bound_on_ranking_hides_no_rare_word(tmp_path, monkeypatch):
+    monkeypatch.setattr(index, "_MAX_RANKED", 3)
+    file = transcript(tmp_path / "s.jsonl", ["zanzibar", *["the rest"] * 9], compacted=False)
+    search = SearchIndex(tmp_path, {str(file): MAIN}).search
+    assert len(search("the", 5)) == 3
+    assert search("the zanzibar", 5)[0].excerpt == "zanzibar"
+
+
 def test_only_new_bytes_are_indexed_and_a_rewrite_is_noticed(tmp_path, monkeypatch):
     def search(query):
         return SearchIndex(tmp_path, {str(file): MAIN}).search(query, 5)

@@ -34,6 +34,8 @@ _FILE_BYTES: Final = 4000
 _LARGE_BYTES: Final = 8_000_000
 _MAX_NOTE_BYTES: Final = 16_000_000
 _MAX_LINE_CHARS: Final = 10_000
+_MAX_RANKED: Final = 10_000
+"""Of the passages with every term. Those with only some are all ranked, or a common word would crowd out a rare one."""
 _SETTLED_S: Final = 2
 """Some file systems give two changes within this time the same date."""
 _FILE_NAME: Final = "cache/search-1.sqlite"  # Another schema, or other folding, takes another number.
@@ -52,10 +54,11 @@ CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5 (
 """
 # What tools printed is long and repeats itself, so it counts for less than what was said.
 _SEARCH: Final = """
-SELECT passages.id, files.path, entry_id, role, time, line, start
-FROM words CROSS JOIN passages ON passages.id = words.rowid CROSS JOIN files ON files.id = file
-WHERE words MATCH ? AND files.path IN (SELECT value FROM json_each(?))
-ORDER BY bm25(words) * CASE role WHEN 'toolResult' THEN 0.5 ELSE 1 END, passages.id DESC
+SELECT id, path, entry_id, role, time, line, start FROM (
+    SELECT passages.id, files.path, entry_id, role, time, line, start, bm25(words) AS score
+    FROM words CROSS JOIN passages ON passages.id = words.rowid CROSS JOIN files ON files.id = file
+    WHERE words MATCH ? AND files.path IN (SELECT value FROM json_each(?)) ORDER BY words.rowid DESC LIMIT ?
+) ORDER BY score * CASE role WHEN 'toolResult' THEN 0.5 ELSE 1 END, id DESC
 """
 _STARTS_UP_TO: Final = """
 WITH hit AS (SELECT file, start FROM passages JOIN files ON files.id = file WHERE path = ? AND entry_id = ? LIMIT 1)
@@ -178,9 +181,9 @@ def wrapped(text: str) -> str:
 def _search(db: sqlite3.Connection, sought: list[str], files: Mapping[str, str]) -> Iterator[Hit]:
     """Passages with every term come first, then those with some."""
     paths, seen = msgspec.json.encode(list(files)).decode(), set()
-    for operator in ("AND", "OR")[: len(sought)]:
+    for operator, most in (("AND", _MAX_RANKED), ("OR", -1))[: len(sought)]:
         for passage, path, entry_id, role, timestamp, line, start in db.execute(
-            _SEARCH, (words.expression(sought, operator), paths)
+            _SEARCH, (words.expression(sought, operator), paths, most)
         ):
             if (path, start) not in seen:
                 seen.add((path, start))
