@@ -19,7 +19,7 @@ from clawtrio.gateway.channels import serve_channels
 from clawtrio.gateway.devices import Devices
 from clawtrio.gateway.hub import Gateway
 from clawtrio.gateway.listener import Listener, bound_sockets, tls_context
-from clawtrio.gateway.methods import approvals, chat, history, search, sessions, system
+from clawtrio.gateway.methods import approvals, chat, history, listing, search, sessions, system, tree
 from clawtrio.gateway.monitoring import Monitor
 from clawtrio.gateway.port import note_port
 from clawtrio.gateway.protocol import PAIRING, TICK_S
@@ -91,8 +91,8 @@ async def _serving(
         subscriptions, monitor = Subscriptions(gateway), Monitor(gateway)
         stack.enter_context(engine.listen(Relay(gateway, subscriptions).forward))
         stack.enter_context(engine.listen(monitor.count, own=True))
-        gateway.add_methods(*chat.METHODS, *history.METHODS, *sessions.METHODS, *approvals.METHODS, *system.METHODS)
-        gateway.add_methods(*search.METHODS)
+        for group in (chat, history, listing, search, sessions, tree, approvals, system):
+            gateway.add_methods(*group.METHODS)
         gateway.add_events("device.pair.requested", "device.pair.resolved", scope=PAIRING)
         gateway.add_routes(*monitor.routes, *(pages.ROUTES if config.gateway.control_ui.enabled else ()))
         for service in services:

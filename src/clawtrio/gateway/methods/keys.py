@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from clawtrio.engine.engine import Engine
 from clawtrio.errors import InvalidRequest
+from clawtrio.gateway.protocol import Params
 from clawtrio.keys import agent_of, canonical_key
+from clawtrio.storage.rows import SessionRow
 
 
 def full_key(engine: Engine, key: str | None, agent_id: str | None) -> str:
@@ -25,3 +27,17 @@ async def key_by(engine: Engine, field: str, value: str) -> str:
     if len(found) != 1:
         raise InvalidRequest(f"{'More than one' if found else 'No'} session has the {field} {value[:100]!r}.")
     return found[0]
+
+
+class Keyed(Params, frozen=True, kw_only=True):
+    key: str
+    agent_id: str | None = None
+
+    def full(self, engine: Engine) -> str:
+        return full_key(engine, self.key, self.agent_id)
+
+
+async def existing_row(engine: Engine, key: str) -> SessionRow:
+    if row := await engine.sessions.get(key):
+        return row
+    raise InvalidRequest(f"There is no session {key}.")

@@ -6,7 +6,7 @@ from typing import Final
 
 from clawtrio.errors import InvalidRequest
 from clawtrio.gateway.hub import Call, Method
-from clawtrio.gateway.methods.sessions import derived_title
+from clawtrio.gateway.methods.listing import derived_title
 from clawtrio.gateway.protocol import READ, Json, Limit, Params
 from clawtrio.gateway.views import MAX_SHOWN_CHARS, RowViewer, stored_message_view
 
