@@ -67,7 +67,11 @@ class Server:
         """Of the server's processes that are alive. Linux only."""
         leader = (self._folder / "postmaster.pid").read_text().split()[0]
         pids = [leader, *Path(f"/proc/{leader}/task/{leader}/children").read_text().split()]
-        return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
+        total_ns = 0
+        for pid in pids:
+            with suppress(OSError):  # It has just ended.
+                total_ns += int(Path(f"/proc/{pid}/schedstat").read_text().split()[0])
+        return total_ns / 1e9
 
     def url(self, name, user="clawtrio"):
         return f"postgresql://{user}:{PASSWORD}@127.0.0.1:{self.port}/{name}"
