@@ -204,7 +204,9 @@ async def slash_commands(gateway, model, tui):
     async with open_client(gateway.port) as client:
         [before] = (await client.call("sessions.list"))["sessions"]
         assert before["thinkingLevel"] == "high"
-        await tui.type("/reset", "agent:main:main reset")
+        # The TUI reloads the history at the reset's event, which can erase its confirmation before that is drawn.
+        await tui.type("/reset", "tokens 0/")
+        assert "reset failed" not in tui.text
         await tui.type("/new", "new session")
         await tui.type("hello again", "plain-answer")
         rows = {row["key"]: row for row in (await client.call("sessions.list"))["sessions"]}

@@ -96,7 +96,10 @@ def test_import_from_2026_9(tmp_path):
     assert (report["sessions"], report["archives"], report["cronJobs"]) == (1, 2, 1)
     assert files() == before
     assert json.loads(run(new, CLAWTRIO, "usage", "--json"))["output"] == 5 * 7
-    assert b"to be deleted" in run(new, CLAWTRIO, "sessions", "search", "deleted")
+    found = run(new, CLAWTRIO, "sessions", "search", "before", "deleted")
+    assert (b"before the reset" in found, b"to be deleted" in found) == (True, False)
+    [archive] = new.rglob("*.jsonl.deleted.*")
+    assert "to be deleted" in archive.read_text()
 
     assert b"Water the plants" in run(new, CLAWTRIO, "cron", "list")
 
