@@ -27,9 +27,6 @@ KNOWN_MODULES = (
     "typing",
     "collections.abc",
     "contextlib",
-    "clawtrio.gateway.protocol",
-    "clawtrio.gateway.hub",
-    "clawtrio.gateway.front",
 )
 """A fragment uses their names without importing them."""
 
@@ -57,7 +54,6 @@ def prelude(home, served):
         "trio": trio,
         "look_up_order": look_up_order,
         "MyChannel": MyChannel,
-        "ring_by_http": None,
         "state": home / "state",
         "state_dir": home / "state",
         "token": TOKEN,
@@ -112,5 +108,3 @@ async def test_a_pages_python(path, home, monkeypatch):
         for name, test in names.items():
             if name.startswith("test_"):
                 await test(Path(home, name))
-        if "open_service" in names:
-            await stack.enter_async_context(names["open_service"](served.gateway))

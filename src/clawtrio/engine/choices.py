@@ -23,7 +23,7 @@ LEVELS: Final[Mapping[str, tuple[str, ...]]] = {
     "reasoningLevel": ("off", "on", "stream"),
     "elevatedLevel": ("off", "on", "ask", "full"),
     "responseUsage": ("off", "tokens", "full"),
-    "traceLevel": ("off", "on", "raw"),  # Like `fastMode`, it is only kept for OpenClaw's clients.
+    "traceLevel": ("off", "on", "raw"),  # It is only kept for OpenClaw's clients.
     "sendPolicy": ("allow", "deny"),
     "groupActivation": ("mention", "always"),
     "execSecurity": ("deny", "allowlist", "full"),
