@@ -138,7 +138,8 @@ class Wire(trio.abc.Stream):
             if self._allowance < 0:
                 self.close(1009, "too much data before connect")
                 raise trio.BrokenResourceError
-        return fresh
+        # `recv` cuts a large block down in place. A quiet client's last read would pin each such hole in the heap.
+        return bytes(memoryview(fresh))
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         self._send_raw(bytes(data))
