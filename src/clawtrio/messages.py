@@ -67,10 +67,15 @@ class Usage(Struct, frozen=True, rename="camel"):
     context_usage: ContextUsage | UnsetType = UNSET
 
     @property
+    def all_input(self) -> int:
+        """Cached or not. For a program's turn that is of all its calls, and so more than `prompt`."""
+        return self.input + self.cache_read + self.cache_write
+
+    @property
     def prompt(self) -> int:
         """The size of the request. 0 if it is not known."""
         if self.context_usage is UNSET:
-            return self.input + self.cache_read + self.cache_write
+            return self.all_input
         return self.context_usage.prompt_tokens
 
     @property

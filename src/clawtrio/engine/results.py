@@ -43,7 +43,7 @@ def outcomes_of(
         usages = [answer.usage for answer in conversation.answers]
         lead = structs.replace(
             lead,
-            input_tokens=sum(usage.input + usage.cache_read + usage.cache_write for usage in usages),
+            input_tokens=sum(usage.all_input for usage in usages),
             output_tokens=sum(usage.output for usage in usages),
             cost_usd=sum(usage.cost.total for usage in usages),
         )
