@@ -4,9 +4,11 @@ from datetime import UTC, datetime
 
 import pytest
 import trio
+from msgspec import structs
 
 from clawtrio.channels.api import Channel, Incoming
 from clawtrio.channels.opening import open_channels
+from clawtrio.events import Ended
 from clawtrio.messages import Usage
 from clawtrio.testing import call
 from tests.support.gateway import PROXIED, Device, Refused, open_served, shown
@@ -42,6 +44,40 @@ async def test_a_client_sees_what_another_node_runs(serve):
         (await one.model.next_call()).answer("ok", Usage(input=6))
         await watcher.frame(lambda frame: frame.get("payload", {}).get("state") == "final", 2)
         assert (await sender.call("usage.summary"))["input"] == 11
+
+
+@pytest.fixture
+async def unanswered_send(serve, monkeypatch):
+    """A send that the database has yet to answer, so that word of its run id from another node can come first."""
+    async with serve("one") as one:
+        client = await one.connect()
+        monkeypatch.setattr(one.engine._core.storage.leases, "take", lambda *_: trio.sleep_forever())
+        request = await client.request("chat.send", sessionKey=MAIN, message="hello", idempotencyKey="run")
+        await until(lambda: one.engine.turns.handle("run"))
+        yield client, request, one.engine._ledger
+
+
+async def test_a_send_that_is_refused_just_before_word_of_it_comes_has_one_response(unanswered_send):
+    client, request, ledger = unanswered_send
+    message = ledger.open["run"].message
+    ledger.let_go()
+    ledger.follow(message)
+    with pytest.raises(Refused, match="Send the message again"):
+        await client.response(request)
+    await client.call("sessions.list")
+    assert [frame["ok"] for frame in client.frames if frame.get("id") == request] == [False]
+
+
+@pytest.mark.parametrize("word", ["taken", "ended"])
+async def test_word_of_the_same_run_id_in_another_session_does_not_accept_a_send(unanswered_send, word):
+    client, request, ledger = unanswered_send
+    other = structs.replace(ledger.open["run"].message, session_key="agent:main:other")
+    if word == "taken":
+        ledger.follow(other)
+    else:
+        ledger._take_in(Ended(other.session_key, "run", ledger.outcome(other, "answered")))
+    with pytest.raises(Refused, match="has been used in another session"):
+        await client.response(request)
 
 
 async def test_a_token_that_is_made_up_is_the_same_everywhere(serve, tmp_path):

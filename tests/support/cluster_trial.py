@@ -62,8 +62,10 @@ class Gateway:
             while frame := json.loads(await socket.get_message()):
                 if frame.get("id") == "hello":
                     self.process, self.socket = process, socket
-                elif frame.get("id") in self._responses:
-                    self._responses[frame["id"]].send_nowait(frame)
+                elif response := self._responses.pop(frame.get("id"), None):
+                    response.send_nowait(frame)
+                elif frame["type"] == "res":
+                    self.trial.faults.append(f"A request was answered twice: {frame}")
                 elif frame.get("event") == "chat" and "outcome" in frame["payload"]:
                     self.trial.told.setdefault(frame["payload"]["runId"], set()).add(frame["payload"]["outcome"])
 

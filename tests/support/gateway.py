@@ -79,11 +79,12 @@ class Client:
     def __init__(self, socket):
         self.socket, self.frames, self.hello = socket, [], None
         self.is_closed = False
-        self._news = trio.Event()
+        self._news, self._responses_due = trio.Event(), {}
 
     async def request(self, method, **params):
         """Send a request, and return its id without waiting."""
         request_id = uuid.uuid4().hex
+        self._responses_due[request_id] = 2 if method == "agent" else 1
         await self.socket.send_message(
             json.dumps({"type": "req", "id": request_id, "method": method, "params": params})
         )
@@ -141,7 +142,10 @@ class Client:
     async def _read(self):
         with suppress(ConnectionClosed):
             while not self.is_closed:
-                self.frames.append(json.loads(await self.socket.get_message()))
+                self.frames.append(frame := json.loads(await self.socket.get_message()))
+                if frame.get("id") in self._responses_due:
+                    self._responses_due[frame["id"]] -= 1
+                    assert self._responses_due[frame["id"]] >= 0, f"One response too many: {frame}"
                 self._wake()
         self.is_closed = True
         self._wake()

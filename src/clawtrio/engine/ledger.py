@@ -57,8 +57,9 @@ class Ledger:
             self._delivery.send_notice(about, text)
 
     def refuse(self, turn: Turn, error: ClawtrioError) -> None:
-        del self.open[turn.run_id]
-        turn._abandon(error)
+        if self.open.get(turn.run_id) is turn:
+            del self.open[turn.run_id]
+            turn._abandon(error)
 
     async def close(self) -> None:
         """For when the engine's tasks have ended: only then is it known which messages reached the disk."""

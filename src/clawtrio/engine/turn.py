@@ -45,7 +45,7 @@ class Turn:
         return self._acknowledged.is_set() and bool(self._events)
 
     async def accepted(self) -> None:
-        """Wait until the message is on disk. If this raises, it is not, and it will not run."""
+        """Wait until the message is on disk. If this raises, send it again under the same run id: it runs once."""
         await self._acknowledged.wait()
         if self._error and not self._events:
             raise self._error

@@ -13,6 +13,7 @@ import msgspec
 import trio
 
 from clawtrio.engine.engine import Engine
+from clawtrio.engine.turn import Turn
 from clawtrio.envelope import Sender
 from clawtrio.errors import InvalidRequest
 from clawtrio.gateway.access import Access
@@ -134,8 +135,8 @@ class Gateway:
         """Those that have called `sessions.subscribe`."""
         self.followed: dict[Operator, set[str]] = {}
         """The keys for which each has called `sessions.messages.subscribe`."""
-        self.on_accepted: dict[str, list[Callable[[], None]]] = {}
-        """By run id, what is called before the run's first event goes out."""
+        self.on_accepted: dict[Turn, list[Callable[[], None]]] = {}
+        """What is called before a turn's first event goes out. Not by run id, which outlives a turn that is refused."""
         self.reports: list[Callable[[], Awaitable[Json]]] = []
         """What services add to the results of `health` and `status`."""
         self.previews: dict[str, tuple[object, dict[object, Json]]] = {}

@@ -66,8 +66,9 @@ class Relay:
     def _forward_progress(self, run: _Run, event: events.Event) -> None:
         match event:
             case events.Accepted(message=inbound):
-                for respond in self._gateway.on_accepted.pop(run.id, ()):
-                    respond()
+                if turn := self._engine.turns.handle(run.id):
+                    for respond in self._gateway.on_accepted.pop(turn, ()):
+                        respond()
                 if inbound.command and (found := _SIDE_QUESTION.match(inbound.text)):
                     run.side_question = found[1]
             case events.Queued():

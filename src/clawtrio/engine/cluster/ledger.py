@@ -13,11 +13,12 @@ from clawtrio import events
 from clawtrio.clock import Clock
 from clawtrio.engine.cluster.bus import Bus
 from clawtrio.engine.delivery import Delivery
+from clawtrio.engine.intake import check_same_session
 from clawtrio.engine.ledger import Ledger, Listener
 from clawtrio.engine.turn import Turn
 from clawtrio.engine.turns import TurnState, state_of
 from clawtrio.envelope import Inbound
-from clawtrio.errors import Unavailable
+from clawtrio.errors import InvalidRequest, Unavailable
 from clawtrio.events import Accepted, ApprovalAsked, Ended, Event
 from clawtrio.storage.postgres.storage import PostgresStorage
 
@@ -65,6 +66,7 @@ class ClusterLedger(Ledger):
     def follow(self, message: Inbound, starts_over: bool = False) -> Turn:
         """Take note of a message that is in the journal, wherever it will run."""
         key, run_id = message.session_key, message.run_id
+        self._refuse_namesake(run_id, key)
         turn = self.open.setdefault(run_id, Turn(message))
         if starts_over or not turn.is_accepted:
             self._forget(turn)
@@ -118,6 +120,7 @@ class ClusterLedger(Ledger):
     def _take_in(self, event: Event) -> None:
         if not self._is_foreign(event.run_id):
             return
+        self._refuse_namesake(event.run_id, event.session_key)
         if state := self.elsewhere.get(event.session_key, {}).get(event.run_id):
             self.elsewhere[event.session_key][event.run_id] = _after(state, event)
         if isinstance(event, ApprovalAsked):
@@ -129,6 +132,14 @@ class ClusterLedger(Ledger):
             if turn := self.open.get(event.run_id):
                 self._forget(turn)
         self._relay(event)
+
+    def _refuse_namesake(self, run_id: str, session_key: str) -> None:
+        """Word of another session's message must not pass for the acceptance of a send that has the same run id."""
+        if (turn := self.open.get(run_id)) and not turn.is_accepted:
+            try:
+                check_same_session(turn.message, session_key)
+            except InvalidRequest as error:
+                self.refuse(turn, error)
 
     def _relay(self, event: Event) -> None:
         self._is_relaying = True

@@ -106,11 +106,11 @@ async def acknowledge(call: Call, turn: Turn, response: Json) -> None:
         call.operator.after_acceptance()
 
     waiting = call.gateway.on_accepted
-    waiting.setdefault(turn.run_id, []).append(respond)
+    waiting.setdefault(turn, []).append(respond)
     try:
         await turn.accepted()
     finally:
-        waiting.pop(turn.run_id, None)
+        waiting.pop(turn, None)
 
 
 async def _last_route(call: Call, key: str) -> Route | None:
