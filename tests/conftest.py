@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import trio
 from trio.testing import MockClock
@@ -8,6 +10,11 @@ from tests.support.world import World, run_inline
 
 def run_on_virtual_time(function, clock, instruments):
     return trio.run(function, clock=MockClock(autojump_threshold=0), instruments=instruments)
+
+
+def pytest_configure():
+    """A shell starts a background job with Ctrl-C ignored, and every process of a test would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
