@@ -6,6 +6,7 @@ import trio
 from clawtrio import Route, Sender, events
 from clawtrio.errors import DeliveryError, ModelError, StorageError, Unavailable
 from clawtrio.testing import call as tool_call
+from tests.support.crashing_disk import FullDisk
 from tests.support.world import GUEST, MAIN, ended, queue
 
 CHAT = Route(channel="chat", to="Ab/Cd+E=")
@@ -116,6 +117,18 @@ async def test_a_reply_that_cannot_be_stored_is_a_failure_that_stands(world):
     await trio.sleep(60)
     await world.restart()
     assert (await outcome_of(world, turn)).status == "failed"
+    assert not await world.drain()
+
+
+async def test_a_message_aborted_on_a_full_disk_does_not_run_after_a_restart(world):
+    engine = await world.start()
+    turn, _ = await world.begin("hello")
+    with FullDisk():
+        assert await engine.abort(MAIN) == [turn.run_id]
+        told = await turn.outcome()
+        await world.stop()
+    await world.restart()
+    assert await outcome_of(world, turn) == told
     assert not await world.drain()
 
 

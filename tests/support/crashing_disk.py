@@ -16,6 +16,7 @@ written through storage counts as never synced, unless it is there at the start 
 
 import errno
 import fcntl
+import math
 import os
 import shutil
 import sqlite3
@@ -80,6 +81,25 @@ class FailingDisk(WatchedDisk):
         if step == "commit":
             raise sqlite3.OperationalError("database or disk is full")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+class FullDisk(FailingDisk):
+    """Fails every step but the writing over of bytes that are there, which takes no room."""
+
+    def __init__(self):
+        super().__init__(count=math.inf)
+        self._overwritten = None
+
+    def needs_room(self, step, *args):
+        if step == "write":
+            fd, data = args
+            appends = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND
+            fits = os.lseek(fd, 0, os.SEEK_CUR) + len(data) <= os.fstat(fd).st_size
+            self._overwritten = fd if fits and not appends else None
+        return step not in ("write", "sync") or args[0] != self._overwritten
+
+    def around(self, step, call, *args):
+        return super().around(step, call, *args) if self.needs_room(step, *args) else call(*args)
 
 
 @dataclass

@@ -19,7 +19,7 @@ from trio.testing import MockClock
 import clawtrio
 from clawtrio.errors import ClawtrioError
 from clawtrio.nursery import open_plain_nursery
-from tests.support.crashing_disk import CrashingDisk, FailingDisk
+from tests.support.crashing_disk import CrashingDisk, FullDisk
 from tests.support.simulation_actors import ACTORS, RandomModel, courier_for, tool_for
 from tests.support.simulation_judge import Judge
 from tests.support.world import NOON_MS
@@ -167,7 +167,7 @@ class _Disk(CrashingDisk):
 
     def __init__(self, simulation, fatal_step):
         self._simulation, self._steps_left, self._wreck = simulation, fatal_step, None
-        self._refuse = FailingDisk(count=math.inf).around
+        self._full = FullDisk()
         if fatal_step is not None:
             super().__init__(simulation.state)
 
@@ -176,9 +176,9 @@ class _Disk(CrashingDisk):
             return call(*args)
         if step == "write":
             self._simulation.judge.writing(args[1])
-        if self._simulation.disk_is_full:
+        if self._simulation.disk_is_full and self._full.needs_room(step, *args):
             self._simulation.judge.note("disk full", step)
-            return self._refuse(step, call, *args)
+            return self._full.around(step, call, *args)
         return call(*args) if self._steps_left is None else super().around(step, call, *args)
 
     def crash_here(self, moment):

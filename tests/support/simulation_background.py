@@ -193,7 +193,7 @@ class BackgroundJudge(Judge):
         stored = Counter(each.get("idempotencyKey") for path in paths for each in stored_messages(path))
         for run_id, outcome in self._own_outcomes.items():
             count = stored[f"{run_id}:user"]
-            self.require(count <= 1 or run_id in self._unstored, f"{run_id} is stored {count} times")
+            self.require(count <= 1, f"{run_id} is stored {count} times")
             self.require(count or not self._was_answered(outcome), f"{run_id} was answered and is in no transcript")
 
 

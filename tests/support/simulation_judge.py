@@ -37,8 +37,6 @@ class Judge:
         """By run id, how many tools have given the run's place in its lane back."""
         self._widths, self._now = widths, now
         self._fatal_lives, self._refused, self._announced = set(), set(), {}
-        self._unstored = set()
-        """Announced while the disk was full, and still not on it when the engine went. They may run after all."""
         self._outlived = set()
         """Accepted by one engine and ended by another."""
         self._running, self._working, self._tools_run = {}, Counter(), set()
@@ -78,9 +76,7 @@ class Judge:
         self._note_what_is_open()
 
     def _note_what_is_open(self):
-        if self.engine:
-            self._unstored |= self.engine._core.ledger.unwritten.keys()
-        self._outlived |= (self.sent.keys() - self._announced.keys()) | self._unstored
+        self._outlived |= self.sent.keys() - self._announced.keys()
 
     # What actors report
 
@@ -100,7 +96,7 @@ class Judge:
     @while_alive
     def repeated(self, outcome):
         first = self._announced.get(outcome.run_id, outcome)
-        self.require(outcome == first or outcome.run_id in self._unstored, f"Sent again, {first} became {outcome}")
+        self.require(outcome == first, f"Sent again, {first} became {outcome}")
 
     @while_alive
     def aborted(self, run_ids):
@@ -145,7 +141,7 @@ class Judge:
             return
         self.note(type(event).__name__, key, run_id)
         if not isinstance(event, events.CompactionEnded):  # A summary may outlive the turn that asked for it.
-            self.require(not self._has_ended(run_id), f"{type(event).__name__} of {run_id} came after its end")
+            self.require(run_id not in self._announced, f"{type(event).__name__} of {run_id} came after its end")
         if isinstance(event, events.Started):
             self.require(key not in self._running, f"Two runs at once in {key}")
             self._running[key] = run_id
@@ -156,7 +152,7 @@ class Judge:
     def _end(self, outcome):
         run_id, key = outcome.run_id, outcome.session_key
         self.note(outcome.status, key, run_id, outcome.answered_by, (outcome.reason or "")[:20])
-        self.require(not self._has_ended(run_id), f"{run_id} has two outcomes")
+        self.require(run_id not in self._announced, f"{run_id} has two outcomes")
         self.require(not self._working[run_id], f"{run_id} ended while its model call or tool went on")
         self._announced[run_id] = outcome
         if outcome.answered_by:
@@ -166,13 +162,10 @@ class Judge:
         if self._running.get(key) == run_id:
             del self._running[key]
 
-    def _has_ended(self, run_id):
-        return run_id in self._announced and run_id not in self._unstored
-
     @while_alive
     def writing(self, data):
         for run_id in map(bytes.decode, _STORED_RUN_ID.findall(data)):
-            self.require(not self._has_ended(run_id), f"An entry of {run_id} was written after its end")
+            self.require(run_id not in self._announced, f"An entry of {run_id} was written after its end")
 
     @contextmanager
     def model_call(self, request, kind):
@@ -212,7 +205,7 @@ class Judge:
 
     @contextmanager
     def _at_work(self, run_id):
-        self.require(not self._has_ended(run_id), f"Work for {run_id} began after its end")
+        self.require(run_id not in self._announced, f"Work for {run_id} began after its end")
         self._working[run_id] += 1
         try:
             yield
@@ -242,7 +235,7 @@ class Judge:
             self.require(stored or run_id not in self.accepted, f"{run_id} was accepted and has no outcome")
             self.require(not stored or run_id not in self._refused, f"{run_id} was refused and ran all the same")
             announced = self._announced.get(run_id, stored)
-            self.require(announced == stored or run_id in self._unstored, f"Told {announced}, but stored {stored}")
+            self.require(announced == stored, f"Told {announced}, but stored {stored}")
             if stored and stored.status == "answered" and message.route.to and not stored.answered_by:
                 self.require(run_id in self._delivered, f"The reply to {run_id} never reached its chat")
         for key in sorted(self._deleted):
@@ -263,7 +256,7 @@ class Judge:
         self.require(self._tools_run <= calls, f"Tool calls ran and were not stored: {self._tools_run - calls}")
         for run_id, outcome in self._stored.items():
             count = times_stored[run_id]
-            self.require(count <= 1 or run_id in self._unstored, f"{run_id} is stored {count} times")
+            self.require(count <= 1, f"{run_id} is stored {count} times")
             self.require(count or not self._was_answered(outcome), f"{run_id} was answered and is in no transcript")
             # An interrupt can displace a message whose run, from before a restart, has not resumed yet.
             was_displaced = run_id in self._outlived and outcome and outcome.reason == "interrupt"
@@ -272,7 +265,7 @@ class Judge:
 
     def _may_be_out_of_order(self, run_id):
         message = self.sent[run_id]
-        return message.options.background or message.queue.mode == "steer" or run_id in self._unstored
+        return message.options.background or message.queue.mode == "steer"
 
     def _was_answered(self, outcome):
         return outcome and outcome.status in ("answered", "silent") and not outcome.command

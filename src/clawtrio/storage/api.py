@@ -98,7 +98,10 @@ class Storage(Protocol):
         """Replace the pending message that has this one's run id."""
 
     async def settle(self, outcomes: Sequence[Outcome], outbox: Sequence[Outgoing] = ()) -> None:
-        """End messages that never reached a transcript. The first outcome of a run id is the one that stands."""
+        """End messages that never reached a transcript. The first outcome of a run id is the one that stands.
+
+        Call it again after a `StorageError`. Outcomes that a full disk refused still take effect at the next start.
+        """
 
     async def pending(self) -> list[Inbound]:
         """Every message without an outcome, in the order of acceptance."""

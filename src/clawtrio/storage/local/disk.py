@@ -100,6 +100,13 @@ def opened(path: Path, flags: int) -> Iterator[int]:
         os.close(fd)
 
 
+def overwrite(path: Path, start: int, data: bytes) -> None:
+    with opened(path, os.O_WRONLY) as fd:
+        os.lseek(fd, start, os.SEEK_SET)
+        write(fd, data)
+        sync(fd)
+
+
 def write_draft(path: Path, pieces: Iterable[bytes]) -> Path:
     """Write and sync the next content of `path` under another name, for `put_in_place`."""
     draft = path.with_name(f"{path.name}.clawtrio.tmp")

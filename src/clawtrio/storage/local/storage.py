@@ -13,6 +13,7 @@ import trio
 from clawtrio.clock import Clock
 from clawtrio.config.resolved import Config
 from clawtrio.envelope import Inbound, Outcome, Outgoing
+from clawtrio.errors import StorageError
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.storage.api import Claim, Records, Storage
 from clawtrio.storage.local import guard, turns
@@ -20,6 +21,7 @@ from clawtrio.storage.local.claims import Claims
 from clawtrio.storage.local.listing import read_page
 from clawtrio.storage.local.offline import transcript_path
 from clawtrio.storage.local.paths import locate
+from clawtrio.storage.local.reserve import Reserve
 from clawtrio.storage.local.sessions import Sessions
 from clawtrio.storage.local.table import Touched
 from clawtrio.storage.local.threads import on_disk
@@ -44,12 +46,14 @@ async def open_local_storage(config: Config, clock: Clock) -> AsyncIterator[Stor
         sessions = await on_disk(_open_sessions, config, clock)
         stack.push_async_callback(sessions.journal.close)
         await sessions.journal.write(lambda db: None)  # The first write opens it, and reads the stores.
+        reserve = Reserve(config.own_dir / "outcomes.reserve")
+        await reserve.empty_into(sessions.journal)
         claims = Claims(sessions)
         upkeep = Upkeep(claims)
         try:
             async with open_plain_nursery() as nursery:
                 upkeep.start(nursery)
-                yield LocalStorage(claims)
+                yield LocalStorage(claims, reserve)
         finally:
             with trio.CancelScope(shield=True):
                 await upkeep.finish()
@@ -61,7 +65,8 @@ def _open_sessions(config: Config, clock: Clock) -> Sessions:
 
 
 class LocalStorage:
-    def __init__(self, claims: Claims) -> None:
+    def __init__(self, claims: Claims, reserve: Reserve) -> None:
+        self._reserve = reserve
         self._claims, self._sessions, self._journal = claims, claims.sessions, claims.sessions.journal
         self.records: Records = claims.sessions.records
 
@@ -79,7 +84,12 @@ class LocalStorage:
         await self._journal.write(lambda db: turns.replace(db, message))
 
     async def settle(self, outcomes: Sequence[Outcome], outbox: Sequence[Outgoing] = ()) -> None:
-        await self._journal.write(lambda db: turns.settle(db, outcomes, outbox))
+        try:
+            await self._journal.write(lambda db: turns.settle(db, outcomes, outbox))
+        except StorageError:
+            await self._reserve.keep(outcomes)
+            raise
+        self._reserve.release(outcomes)
 
     async def pending(self) -> list[Inbound]:
         return await self._journal.read(turns.pending)
