@@ -234,3 +234,26 @@ async def test_a_webhook_with_a_malformed_address_is_refused(world, url):
     await world.start()
     with pytest.raises(InvalidRequest, match="URL"):
         await world.add_job(delivery={"mode": "webhook", "to": url})
+
+
+async def test_a_restart_during_the_post_of_a_commands_output_posts_it_again(real_time_world, webhook, monkeypatch):
+    world = real_time_world
+    monkeypatch.setattr(delivery, "POST_TIMEOUT_S", 60)
+    await world.start()
+    webhook.statuses += [None, 200]
+    job = await world.add_job(HOUR_MS, payload={"argv": ["echo", "the report"]}, delivery=webhook.delivery)
+    await world.automation.cron.run_now(job.id)
+    await until(lambda: webhook.requests)
+    await world.restart()
+    await until(lambda: not world.automation.tasks.open)
+    assert [(body["status"], body.get("summary")) for _, body in webhook.requests] == [("ok", "the report")] * 2
+    assert [run.delivery_status for run in await world.automation.jobs.history(job.id)] == ["delivered"]
+
+
+async def test_a_reply_that_the_send_policy_keeps_back_is_not_noted_as_delivered(real_time_world):
+    world = real_time_world
+    await world.start({"session": {"sendPolicy": {"rules": [{"action": "deny", "match": {"keyPrefix": "cron:"}}]}}})
+    world.model.steps += ["the report"]
+    for work in ({"message": "report"}, {"argv": ["echo", "the report"]}):
+        run = await run_once(world, await world.add_job(HOUR_MS, payload=work, delivery=TO_CHAT))
+        assert (run.status, run.delivery_status, world.delivered) == ("ok", "not-delivered", [])

@@ -8,10 +8,11 @@ import math
 import trio
 
 from clawtrio import keys
-from clawtrio.automation.task import Task
+from clawtrio.automation.task import Task, status_of
 from clawtrio.config.resolved import Config
 from clawtrio.context.silence import SilenceFilter
-from clawtrio.envelope import Status
+from clawtrio.engine.engine import Engine
+from clawtrio.envelope import Outcome, Status
 from clawtrio.tools.family import Family
 from clawtrio.tools.output import Output
 from clawtrio.tools.program import RpcClosed, open_program
@@ -49,6 +50,15 @@ async def end_survivors(config: Config, task: Task) -> tuple[Status, str]:
     """For a command from before a restart, which may have acted."""
     await Family(None, _marker(config, task)).end()
     return "failed", "The gateway stopped before the command had ended. It was not run again."
+
+
+async def tell_chat(engine: Engine, task: Task, outcome: Outcome) -> None:
+    """What the engine does for a turn."""
+    text = outcome.text
+    if status_of(outcome) in ("failed", "timed_out") and not task.options.quiet_failure:
+        text = f"⚠️ The job {task.title!r} failed. {outcome.reason}"
+    if text and task.route.to and await engine.delivery.permits(task.session_key, task.route):
+        await engine.delivery.send(task.session_key, task.route, text, task.id)
 
 
 def _marker(config: Config, task: Task) -> str:

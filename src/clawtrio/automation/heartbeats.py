@@ -96,7 +96,8 @@ class Heartbeats:
     async def start(self, keeps_time: bool) -> None:
         engine = self._engine
         for state in list(engine.turns.pending()):
-            if (turn := engine.turns.handle(state.run_id)) and turn.run_id.startswith(HEARTBEAT_RUN_PREFIX):
+            turn = engine.turns.handle(state.run_id)
+            if turn and turn.run_id.startswith(HEARTBEAT_RUN_PREFIX) and not await self._has_answered(turn):
                 await self._give_way(turn)  # People's turns may have been recovered behind it.
         for agent_id, settings in self.settings.items():
             self._zones[agent_id] = await _zone(engine.config.agent(agent_id), settings.active_hours)
@@ -116,6 +117,14 @@ class Heartbeats:
             in_the_way = [event.session_key] if event.session_key in self._running else list(self._running) * needs_slot
             for key in in_the_way:
                 self._nursery.start_soon(self._give_way, self._running.pop(key))
+
+    async def _has_answered(self, turn: Turn) -> bool:
+        """Whether only its delivery is left. Without that, the model would believe that it had told its owner."""
+        with suppress(ClawtrioError):
+            for row in (await self._engine.sessions.history(turn.session_key, 1)).rows:
+                is_its_own = row.message.get("timestamp", 0) >= turn.message.accepted_at
+                return is_its_own and row.message.get("stopReason") in ("stop", "length")
+        return False
 
     async def _give_way(self, turn: Turn) -> None:
         with suppress(ClawtrioError):

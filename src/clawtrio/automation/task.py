@@ -49,6 +49,10 @@ class Task(Record, frozen=True, kw_only=True):
     options: TurnOptions = TurnOptions()
     command: Command | None = None
     """A program that runs in place of the turn."""
+    stage: Literal["waiting", "begun", "ended", "told"] = "begun"
+    """How far the program has got, which is stored at each step. A turn has the engine's journal for that."""
+    outcome: Outcome | None = None
+    """Of the program."""
     source_id: str | None = None
     """Of its cron job."""
     due_at: int = 0

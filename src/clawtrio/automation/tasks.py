@@ -68,6 +68,8 @@ class Tasks:
         stored = msgspec.convert(await self._engine.records.all(_OPEN), dict[str, Task]).values()
         # Turns that the engine has resumed get their places back first.
         for task in sorted(stored, key=lambda task: (not self._engine.turns.handle(task.id), task.created_at)):
+            if task.stage == "ended" and task.id in self._engine.delivery.waiting_ids(task.route):
+                task = structs.replace(task, stage="told")
             self.open[task.id] = OpenTask(task, queued(task), may_have_acted=True)
             self.open[task.id].stored.set()
         await self._finish_stopping()
@@ -214,17 +216,33 @@ class Tasks:
         return self._outcome(task, "aborted", "user")
 
     async def _run_command(self, entry: OpenTask) -> Outcome:
+        """Taken up again, after a crash or a write that failed, it goes on from its stage."""
+        from clawtrio.automation.command import tell_chat
+
+        if (outcome := entry.task.outcome) is None:
+            outcome = self._outcome(entry.task, *await self._execute(entry))
+            entry.task = structs.replace(entry.task, stage="ended", outcome=outcome)
+        if entry.task.stage == "ended":
+            await self._engine.records.put(_OPEN, entry.task.id, entry.task)
+            await tell_chat(self._engine, entry.task, outcome)
+            entry.task = structs.replace(entry.task, stage="told")
+        await self._engine.records.put(_OPEN, entry.task.id, entry.task)
+        return outcome
+
+    async def _execute(self, entry: OpenTask) -> tuple[Status, str]:
         from clawtrio.automation.command import end_survivors, run_command
 
         config, task = self._engine.config, entry.task
-        if entry.may_have_acted:
-            return self._outcome(task, *await end_survivors(config, task))
-        with entry.before_turn:
-            async with self._admission.place_for(task):
-                entry.may_have_acted = True
-                self._note_start(entry)
-                return self._outcome(task, *await run_command(config, task))
-        return self._outcome(task, "aborted", "user")
+        if task.stage == "begun":
+            return await end_survivors(config, task)
+        if not entry.is_cancelled:
+            with trio.CancelScope() as entry.before_turn:
+                async with self._admission.place_for(task):
+                    await self._engine.records.put(_OPEN, task.id, structs.replace(task, stage="begun"))
+                    entry.may_have_acted = True
+                    self._note_start(entry)
+                    return await run_command(config, task)
+        return "aborted", "user"
 
     async def _prepare(self, task: Task) -> None:
         if task.fresh and await self._engine.sessions.get(task.session_key):

@@ -29,11 +29,9 @@ async def deliver(engine: Engine, job: Job, task: Task, run: Run, reply: str) ->
         if delivery.mode == "webhook" and (reply or run.status == "error"):
             await _post(engine, job, str(delivery.to), structs.replace(run, summary=reply or None))
             return structs.replace(run, delivery_status="delivered")
-        if task.command and task.route.to:
-            await _speak_for_command(engine, job, task.route, run, reply)
         if delivery.mode == "announce" and reply and (task.route.to or delivery.to or named_channel(engine, delivery)):
             route = task.route if task.route.to else Route(channel=named_channel(engine, delivery) or "webchat")
-            return await _follow(engine, home_of(engine.config, job), route, run)
+            return await _follow(engine, (home_of(engine.config, job), task.session_key), route, run)
     except DeliveryError as error:
         run = structs.replace(run, delivery_status="not-delivered", delivery_error=str(error))
         if run.status == "ok" and not delivery.best_effort:
@@ -41,18 +39,9 @@ async def deliver(engine: Engine, job: Job, task: Task, run: Run, reply: str) ->
     return run
 
 
-async def _speak_for_command(engine: Engine, job: Job, route: Route, run: Run, reply: str) -> None:
-    """What the engine does for a turn."""
-    home = home_of(engine.config, job)
-    if reply:
-        await engine.delivery.send(home, route, reply, run.run_id)
-    elif run.status == "error" and not job.state.consecutive_errors:
-        await engine.delivery.send(home, route, f"⚠️ The job {job.name!r} failed. {run.error}")
-
-
-async def _follow(engine: Engine, home: str, route: Route, run: Run) -> Run:
+async def _follow(engine: Engine, sessions: tuple[str, ...], route: Route, run: Run) -> Run:
     """The reply is in the outbox, if there is a chat for it."""
-    if not await engine.delivery.permits(home, route):
+    if not all([await engine.delivery.permits(key, route) for key in sessions]):
         return structs.replace(run, delivery_status="not-delivered", delivery_error="The send policy forbids it.")
     if not route.to:
         raise DeliveryError("No chat is known for it. Give the job both a channel and a chat.")

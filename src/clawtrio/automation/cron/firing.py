@@ -85,6 +85,7 @@ async def task_for(engine: Engine, job: Job, due_ms: int, not_before_ms: int = 0
             quiet_failure=job.state.consecutive_errors > 0,
         ),
         command=convert(payload, Command, from_attributes=True) if is_command else None,
+        stage="waiting",
         source_id=job.id,
         due_at=not_before_ms,
         fresh=job.is_isolated,
