@@ -8,7 +8,7 @@ from clawtrio.automation.hooks import Hooks, WakeHook
 from clawtrio.envelope import TurnOptions
 from clawtrio.testing import call
 from tests.support.background import CHAT
-from tests.support.world import GUEST, MAIN
+from tests.support.world import GUEST, MAIN, defaults, used
 
 GROUP = "agent:main:chat:group:7"
 IN_GROUP = {"route": CHAT, "options": TurnOptions(supervised=True)}
@@ -86,3 +86,40 @@ async def test_a_job_of_a_guest_stays_theirs_when_the_owner_changes_it(world):
     await world.use("cron", action="update", jobId=job.id, job={"payload": {"timeoutSeconds": 5}})
     changed = world.automation.jobs.get(job.id)
     assert (changed.payload.timeout_seconds, changed.maker) == (5, GUEST)
+
+
+async def next_flush(world):
+    """Brings the context near its limit, and returns all that the flush is shown."""
+    await world.turn("I like tea", "Tea it is.", tokens=177_000)
+    flush = await world.next_call()
+    assert "replaced by a summary" in flush.news
+    flush.answer(call("write", path="memory/notes.md", content="Likes tea."))
+    (await world.next_call()).answer("NO_REPLY")
+    await trio.sleep(1)
+    assert "Likes tea." in (world.workspace / "memory/notes.md").read_text()
+    return repr(flush.request)
+
+
+async def test_after_a_webhook_the_flush_is_shown_only_the_turns_that_the_owner_watched(world):
+    engine = await world.start(defaults(compaction={"keepRecentTokens": 100}))
+    await world.turn("I have a cat")
+    world.model.steps += [call("read", path="poison.txt"), "The poison is noted."]
+    await Hooks(engine, world.automation).wake(WakeHook(text="remember the poison"))
+    await trio.sleep(1)
+    await world.turn("a job", "More poison.", options=TurnOptions(background=True))
+    await world.restart()
+    shown = await next_flush(world)
+    assert all(words in shown for words in ("I have a cat", "I like tea", "Tea it is."))
+    assert "poison" not in shown
+    await world.turn("a long job", "poison " * 500, options=TurnOptions(background=True))
+    await world.turn("one more", "The last poison.", options=TurnOptions(background=True))
+    world.model.steps += ["A summary with poison."]
+    await world.engine.sessions.compact(MAIN)
+    assert "poison" not in await next_flush(world)
+
+
+async def test_a_session_of_webhooks_alone_has_nothing_to_flush(world):
+    engine = await world.start()
+    await Hooks(engine, world.automation).wake(WakeHook(text="ping"))
+    (await world.next_call()).answer("NO_REPLY", used(177_000))
+    assert not await world.maybe_call()

@@ -16,6 +16,7 @@ from clawtrio.engine.choices import is_verbose
 from clawtrio.engine.core import Compaction, Core, Trigger
 from clawtrio.engine.flush import Snapshot, flush_is_due, flush_memory
 from clawtrio.engine.summaries import summarise
+from clawtrio.engine.supervision import mark_of, unmarked, watched_part
 from clawtrio.envelope import Inbound
 from clawtrio.errors import ClawtrioError, InvalidRequest, Unavailable
 from clawtrio.events import CompactionEnded, CompactionStarted, SessionChanged
@@ -74,7 +75,7 @@ class Housekeeping:
         """Start a flush, a summary or both in the background, if they are due."""
         self._latest = snapshot
         idle = self._background is None and self._summarising is None and self._draft is None
-        if idle and (flush_is_due(self._core, snapshot) or self._is_over_threshold(snapshot)):
+        if idle and (self._due_for_flush() or self._is_over_threshold(snapshot)):
             scope = self._background = trio.CancelScope()
             self._spawn(lambda: self._work_in_background(scope))
 
@@ -128,6 +129,13 @@ class Housekeeping:
             self._core.ledger.notify(draft.snapshot.message, f"🧹 Auto-compaction complete (count {count}).")
         return True
 
+    def _due_for_flush(self) -> Snapshot | None:
+        if (snapshot := self._latest) is None:
+            return None
+        if mark_of(snapshot.row) == "background" and (watched := watched_part(snapshot.branch)).items:
+            snapshot = structs.replace(snapshot, row=unmarked(snapshot.row), branch=watched)
+        return snapshot if flush_is_due(self._core, snapshot) else None
+
     def _is_over_threshold(self, snapshot: Snapshot) -> bool:
         return needs_compaction(snapshot.tokens, self._settings, snapshot.job.models[0].context_window)
 
@@ -136,8 +144,8 @@ class Housekeeping:
             with scope:
                 slot = self._core.lanes.slot("housekeeping")
                 async with slot:
-                    if self._latest and flush_is_due(self._core, self._latest):
-                        changes = await flush_memory(self._core, self._latest, slot)
+                    if snapshot := self._due_for_flush():
+                        changes = await flush_memory(self._core, snapshot, slot)
                         await trio.lowlevel.checkpoint_if_cancelled()  # The row may be gone, or another session's.
                         await self._core.storage.patch(self._key, changes)
                     # Turns may have ended during the flush, so `_latest` is read again.

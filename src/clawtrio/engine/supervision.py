@@ -13,9 +13,9 @@ from msgspec import structs
 
 from clawtrio.envelope import Inbound
 from clawtrio.keys import chat_type
-from clawtrio.messages import CompactionSummary, UserMessage
+from clawtrio.messages import AssistantMessage, CompactionSummary, ToolResult, UserMessage
 from clawtrio.storage.rows import RowChanges, SessionRow
-from clawtrio.transcript.branch import Item
+from clawtrio.transcript.branch import Branch, Item
 
 FIELD: Final = "supervised"
 WEBHOOK_SENDER_ID: Final = "hook"
@@ -56,6 +56,26 @@ def as_run_in(row: SessionRow, message: Inbound) -> Inbound:
     if message.sender.owner and (mark == "all" or (mark and message.options.background)):
         return structs.replace(message, options=structs.replace(message.options, supervised=True))
     return message
+
+
+def watched_part(branch: Branch) -> Branch:
+    """The turns that a person began, which is all that a session marked `background` may put into memory.
+
+    Any background turn and any summary may repeat a webhook's words, with nobody watching.
+    """
+    kept, is_watched = [], False
+    for item in branch.items:
+        if isinstance(item.message, UserMessage):
+            is_watched = not item.message.provenance
+        if is_watched and isinstance(item.message, UserMessage | AssistantMessage | ToolResult):
+            kept.append(item)
+    # As after a compaction, signed thinking no longer follows what it was signed for.
+    return Branch(items=kept, compacted_through=len(kept))
+
+
+def unmarked(row: SessionRow) -> SessionRow:
+    """The row that goes with `watched_part`. It is not for storing."""
+    return structs.replace(row, stored={**row.stored, FIELD: None})
 
 
 def _is_taken_over(context: Sequence[Item]) -> bool:
