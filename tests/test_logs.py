@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import re
@@ -6,8 +7,11 @@ import subprocess
 
 import trio
 
-from clawtrio.logs import MAX_WAITING_LINES, BackgroundHandler
+from clawtrio.clock import system_clock
+from clawtrio.config.load import load_config
+from clawtrio.logs import MAX_WAITING_LINES, BackgroundHandler, LineFormatter
 from clawtrio.nursery import open_plain_nursery
+from clawtrio.providers.credentials import Keyring
 from tests.support.gateway import Running, command_line
 
 
@@ -44,3 +48,19 @@ def test_every_line_is_written_or_counted_as_dropped():
     handler.close()
     os.close(writing)
     assert accounted_for == sent
+
+
+async def test_the_log_masks_the_token_and_the_auth_profiles(tmp_path):
+    def store(key):
+        (folder / "auth-profiles.json").write_text(json.dumps({"profiles": {"a": {"type": "api_key", "key": key}}}))
+
+    (folder := tmp_path / "agents/main/agent").mkdir(parents=True)
+    (tmp_path / "clawtrio").mkdir()
+    (tmp_path / "clawtrio/token").write_text("the-made-up-token\n")
+    store("the-first-key")
+    config = load_config(tmp_path, environ={})
+    formatter = LineFormatter(config)
+    store("the-first-key-renewed")
+    await Keyring(config, system_clock).load("main")
+    record = logging.makeLogRecord({"msg": "the-made-up-token the-first-key the-first-key-renewed."})
+    assert formatter.format(record).endswith(" [redacted] [redacted] [redacted].")

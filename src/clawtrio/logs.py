@@ -26,6 +26,7 @@ class LineFormatter(logging.Formatter):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self._config = config
+        config.stored_secrets.refresh()
 
     def format(self, record: logging.LogRecord) -> str:
         time, level = iso_time(int(record.created * 1000)), record.levelname.lower()

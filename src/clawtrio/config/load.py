@@ -23,6 +23,7 @@ from clawtrio.config.schema import BadValue, Builder
 from clawtrio.config.secrets import Secrets
 from clawtrio.config.section import Section
 from clawtrio.config.settings import OwnSettings, Settings
+from clawtrio.config.stored_secrets import StoredSecrets
 from clawtrio.config.tree import OVERRIDES, Key, Table, dotted, locate, merge, table_at
 from clawtrio.config.unserved import close_direct_chats, proxy_warnings, unserved_keys
 from clawtrio.errors import ConfigError
@@ -95,6 +96,7 @@ class _Loader:
         agents = {entry.id: self._agent(settings, entry, at, unserved) for at, entry in enumerate(entries)}
         private = [*self._files, *secrets.files, *map(self._expand, filter(None, [settings.gateway.tls.key_path]))]
         private += [path for agent in agents.values() for path in (agent.sessions_dir, agent.agent_dir)]
+        token_path, agent_dirs = self._state_dir / "clawtrio" / "token", [agent.agent_dir for agent in agents.values()]
         return Config(
             **structs.asdict(settings),
             state_dir=self._state_dir,
@@ -106,7 +108,7 @@ class _Loader:
             unserved=tuple(map(dotted, unserved)),
             warnings=tuple(dict.fromkeys(self._warnings)),
             secret_names=secrets.names(),
-            secret_values=secrets.values(),
+            stored_secrets=StoredSecrets(secrets.values(), self._environ, token_path, agent_dirs),
             private_paths=tuple(dict.fromkeys(private)),
         )
 

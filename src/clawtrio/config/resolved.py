@@ -14,6 +14,7 @@ from clawtrio.config.channels import SERVICES, ServiceSettings, overlay
 from clawtrio.config.models import ListedModel
 from clawtrio.config.policy import ToolPolicy
 from clawtrio.config.settings import OwnSettings, Settings
+from clawtrio.config.stored_secrets import StoredSecrets
 from clawtrio.errors import InvalidRequest
 
 
@@ -60,13 +61,18 @@ class Config(Settings, frozen=True, kw_only=True):
     warnings: tuple[str, ...]
     secret_names: frozenset[str]
     """The variables that hold or fed a secret. No tool may inherit them."""
-    secret_values: tuple[str, ...]
+    stored_secrets: StoredSecrets
     private_paths: tuple[Path, ...]
     """The files that the config was read from, and the places of keys and transcripts. No file tool may open them."""
 
     @property
     def own_dir(self) -> Path:
         return self.state_dir / "clawtrio"
+
+    @property
+    def secret_values(self) -> tuple[str, ...]:
+        """Those of the config and the environment, and the stored ones that have been read so far."""
+        return self.stored_secrets.values
 
     @property
     def agent_ids(self) -> tuple[str, ...]:

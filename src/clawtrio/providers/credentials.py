@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -46,10 +45,6 @@ class _Profile(msgspec.Struct, rename="camel"):
         return (named or self.key or self.token or "").strip()
 
 
-class _Store(msgspec.Struct):
-    profiles: dict[str, Any] = {}
-
-
 class _Reading(NamedTuple):
     at: float
     profiles: dict[str, _Profile]
@@ -67,7 +62,7 @@ class Keyring:
         if reading is None or trio.current_time() - reading.at > REREAD_AFTER_S:
             # An agent has the default agent's profiles too, under its own.
             agents = map(self._config.agents_by_id.get, dict.fromkeys((self._config.default_agent, agent_id)))
-            profiles = await trio.to_thread.run_sync(_read_profiles, [agent.agent_dir for agent in agents if agent])
+            profiles = await trio.to_thread.run_sync(self._read, [agent.agent_dir for agent in agents if agent])
             self._readings[agent_id] = _Reading(trio.current_time(), profiles)
 
     def forget(self) -> None:
@@ -93,39 +88,15 @@ class Keyring:
             keys += [Key(environ.get(name, "").strip()) for name in variables]
         return [key for key in dict.fromkeys(keys) if key.secret]
 
-
-def _read_profiles(folders: list[Path]) -> dict[str, _Profile]:
-    profiles = {}
-    for folder in folders:
-        for name, fields in _read_store(folder).profiles.items():
-            try:
-                profiles[name] = msgspec.convert(fields, _Profile)
-            except msgspec.ValidationError as error:
-                _log.warning("The auth profile %s in %s is left out: %s", name, folder, error)
-    return profiles
-
-
-def _read_store(folder: Path) -> _Store:
-    """The database has replaced the JSON file, whose keys may be old ones if both are there."""
-    database, file = folder / "openclaw-agent.sqlite", folder / "auth-profiles.json"
-    try:
-        text = _read_database(database) if database.exists() else None
-        if text is None and file.exists():
-            text = file.read_text(encoding="utf-8-sig")
-        return msgspec.json.decode(text or "{}", type=_Store)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        _log.warning("The auth profiles in %s cannot be read: %s", folder, error)
-        return _Store()
-
-
-def _read_database(path: Path) -> str | None:
-    import sqlite3
-
-    try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, timeout=1)) as database:
-            row = database.execute("SELECT store_json FROM auth_profile_store WHERE store_key = 'primary'").fetchone()
-    except sqlite3.Error as error:
-        if "no such table" not in str(error):
-            _log.warning("The auth profiles in %s cannot be read: %s", path, error)
-        return None
-    return str(row[0]) if row else None
+    def _read(self, folders: list[Path]) -> dict[str, _Profile]:
+        profiles = {}
+        for folder in folders:
+            written, problems = self._config.stored_secrets.read_profiles(folder)
+            for problem in problems:
+                _log.warning("%s", problem)
+            for name, fields in written.items():
+                try:
+                    profiles[name] = msgspec.convert(fields, _Profile)
+                except msgspec.ValidationError as error:
+                    _log.warning("The auth profile %s in %s is left out: %s", name, folder, error)
+        return profiles

@@ -10,7 +10,6 @@ import trio
 
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ToolError
-from clawtrio.tools.stored_secrets import read_secrets, versions
 
 MASK: Final = "[secret hidden by the gateway]"
 """Unlike `***` it occurs nowhere else, so an attempt to write it back can be recognised."""
@@ -23,15 +22,17 @@ async def child_environment(config: Config) -> dict[str, str]:
 
 
 class KnownSecrets:
-    """Those of the config and, after `refresh`, those in files that may change while the gateway runs."""
+    """A view of the config's secrets, which all its users share. `refresh` adds those of files that have changed."""
 
     def __init__(self, config: Config) -> None:
-        self.values = config.secret_values
         self._config = config
-        self._versions: object = None
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        return self._config.secret_values
 
     async def refresh(self) -> None:
-        await trio.to_thread.run_sync(self._read)
+        await trio.to_thread.run_sync(self._config.stored_secrets.refresh)
 
     def masked(self, text: str) -> str:
         return Masker(self.values).feed(text, last=True)
@@ -43,12 +44,6 @@ class KnownSecrets:
             for name, value in self._config.environ.items()
             if name not in self._config.secret_names and not any(secret in value for secret in self.values)
         }
-
-    def _read(self) -> None:
-        if (now := versions(self._config)) != self._versions:
-            # A key that has been replaced may still be valid, and be in a backup.
-            self.values = tuple({*self.values, *read_secrets(self._config)})
-            self._versions = now
 
 
 def refuse_mask(new: str, old: str = "") -> None:
