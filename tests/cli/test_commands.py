@@ -224,6 +224,18 @@ def test_doctor_finds_and_mends(cli, state):
     assert len(list(path.parent.glob(f"{orphan.name}.deleted.*"))) == 1
 
 
+def test_doctor_leaves_a_line_that_is_too_long(cli, state, monkeypatch):
+    monkeypatch.setattr("clawtrio.transcript.scanner.MAX_LINE_BYTES", 2**19)
+    path = seed(state, "main", ["a", "b" * 2**20, "c"])
+    whole = path.read_bytes()
+    path.write_bytes(whole + b'{"type":"mess')
+    found = {each["kind"]: each for each in cli("doctor", "--fix", "--json").json["findings"]}
+    assert found["long"]["message"].startswith("Line 3 of")
+    assert found["damaged"]["fixed"]
+    assert path.read_bytes() == whole
+    assert said(cli) == ["a", "c"]
+
+
 @pytest.mark.parametrize("name", ["agents/main/sessions/sessions.json", "clawtrio/journal.sqlite"])
 def test_doctor_mends_a_store_and_takes_no_transcript_for_an_orphan(cli, state, name):
     seed(state, "main", "ab")

@@ -17,10 +17,9 @@ from clawtrio.cli.words import message_words, tool_calls, tool_line
 from clawtrio.config.resolved import Config
 from clawtrio.storage.rows import SessionRow
 from clawtrio.transcript.history import HistoryPage, HistoryRow, read_history
-from clawtrio.transcript.source import BytesSource, Source, open_source
+from clawtrio.transcript.source import BytesSource, Source, open_source, read_pieces
 
 PAGE_ROWS: Final = 500
-PIECE_BYTES: Final = 2**20
 _SPEAKERS: Final = {"toolResult": "tool", "compactionSummary": "summary", "branchSummary": "summary of another branch"}
 
 
@@ -56,8 +55,7 @@ def message_lines(message: dict[str, Any], *, brief: bool) -> tuple[str, str]:
 def exported(config: Config, row: SessionRow, form: str) -> Iterator[bytes]:
     with _open(config, row) as source:
         if form == "jsonl":
-            for offset in range(0, source.size, PIECE_BYTES):
-                yield source.read(offset, min(PIECE_BYTES, source.size - offset))
+            yield from read_pieces(source, 0, source.size)
         elif form == "json":
             yield b'{"key":%b,"messages":[' % msgspec.json.encode(row.key)
             for number, each in enumerate(_all_rows(source)):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from clawtrio.errors import InvalidRequest
 from clawtrio.messages import Message
 from clawtrio.transcript import lenient_json
 from clawtrio.transcript.decoding import coerce, typed_message
 from clawtrio.transcript.entries import CompactionEntry, Entry, FileLists
-from clawtrio.transcript.scanner import BEST_ISA, COMPACTION, DAMAGED, Isa, Line, index_lines
+from clawtrio.transcript.scanner import BEST_ISA, COMPACTION, DAMAGED, MAX_LINE_BYTES, Isa, Line, index_lines
 from clawtrio.transcript.source import Source
 from clawtrio.transcript.tree import Tree
 
@@ -43,8 +44,11 @@ class Branch(Struct):
         """Take in an entry that is being appended below `cursor`, with the same result as reading the file again.
 
         A compaction cannot bring back what an earlier one cut: it keeps nothing unless its first kept entry is live.
+        Raises `InvalidRequest`, and changes nothing, if the entry is too long to be read again.
         """
         [line] = index_lines(lenient_json.encode(entry))
+        if len(line.raw) > MAX_LINE_BYTES:
+            raise InvalidRequest(f"An entry of a transcript may take {MAX_LINE_BYTES >> 20} MiB at most.")
         if isinstance(entry, CompactionEntry):
             self._cut_before(entry.first_kept_entry_id)
             self._summarise(line)

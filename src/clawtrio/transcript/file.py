@@ -24,7 +24,7 @@ from clawtrio.transcript.scanner import (
     implied_id,
     lines_from,
 )
-from clawtrio.transcript.source import Source
+from clawtrio.transcript.source import Source, read_pieces
 from clawtrio.transcript.tree import Tree
 
 VERSION = 3
@@ -99,6 +99,15 @@ def copy_branch(source: Source, at: str | None = None) -> bytes:
     return b"".join(copies)
 
 
+def copy_line(source: Source, line: Line) -> Iterator[bytes]:
+    """All of a line, however long, with a newline at its end."""
+    if line.is_too_long:
+        yield from read_pieces(source, line.start, line.end - 1)
+        yield source.read(line.end - 1, 1).rstrip(b"\n") + b"\n"
+    else:
+        yield bytes(line.raw)
+
+
 def _encode_line(value: Any) -> bytes:
     return lenient_json.encode(value) + b"\n"
 
@@ -113,7 +122,11 @@ def _upgraded(source: Source, new_header: dict[str, Any]) -> Iterator[bytes]:
     piece = bytearray(_encode_line(new_header | (header.fields() if header else {}) | {"version": VERSION}))
     tree, leaf_id = Tree(source), None
     for line in lines_from(source, header.end if header else 0):
-        if line.kind != BLANK:
+        if line.is_too_long:
+            yield bytes(piece)
+            piece.clear()
+            yield from copy_line(source, line)
+        elif line.kind != BLANK:
             piece += _upgraded_line(tree, line, leaf_id)
         if line.kind in ENTRY_KINDS and not line.flags & SIDE:
             leaf_id = line.id

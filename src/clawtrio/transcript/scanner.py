@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from clawtrio._native import ffi, lib
 from clawtrio.transcript import lenient_json
-from clawtrio.transcript.source import Source
+from clawtrio.transcript.source import Source, read_pieces
 
 
 class Isa(IntEnum):
@@ -36,6 +36,8 @@ IRREGULAR, DEEP = lib.CT_IRREGULAR, lib.CT_DEEP
 
 FIRST_WINDOW_BYTES = 16 * 1024
 WINDOW_BYTES = 256 * 1024
+MAX_LINE_BYTES = 128 * 2**20
+"""With the newline. A longer line is never in memory, and is passed over as a damaged one is."""
 _RECORDS_A_CALL = 512
 _LINE_RECORD = struct.Struct("8Q2I")  # ct_line
 _USAGE_RECORD = struct.Struct("6Qd5Qd")  # ct_usage
@@ -51,10 +53,14 @@ class Line(Struct, gc=False):
     """An entry that is stored without one has `implied_id(start)`."""
     parent_id: str | None
     raw: memoryview
-    """Always ends in a newline. It keeps its whole window in memory."""
+    """Always ends in a newline. It keeps its whole window in memory. Of a line that is too long, only the start."""
     message_start: int
     message_end: int
     """Where in `raw` the object under `message` is. They are equal if there is none."""
+
+    @property
+    def is_too_long(self) -> bool:
+        return self.end - self.start > MAX_LINE_BYTES
 
     def fields(self) -> dict[str, Any]:
         """Everything that is stored in a line that is not blank or damaged."""
@@ -105,12 +111,12 @@ def _id_text(written: bytes, flags: int) -> str:
 
 def lines_before(source: Source, end: int, window_bytes: int, isa: Isa = BEST_ISA) -> list[Line]:
     """The whole lines in about `window_bytes` before `end`, in order: at least one, unless `end` is 0."""
-    while window_bytes < end:
-        data = source.read(end - window_bytes, window_bytes)
-        if first := data.find(b"\n", 0, -1) + 1:
-            return index_lines(data[first:], end - window_bytes + first, isa)
-        window_bytes *= 4
-    return index_lines(source.read(0, end), 0, isa)
+    if end <= window_bytes:
+        return index_lines(source.read(0, end), 0, isa)
+    data = source.read(end - window_bytes, window_bytes)
+    if first := data.find(b"\n", 0, -1) + 1:
+        return index_lines(data[first:], end - window_bytes + first, isa)
+    return [_long_line(source, _start_of_line(source, end - window_bytes), end, isa)]
 
 
 def lines_from(source: Source, offset: int = 0, isa: Isa = BEST_ISA) -> Iterator[Line]:
@@ -118,10 +124,36 @@ def lines_from(source: Source, offset: int = 0, isa: Isa = BEST_ISA) -> Iterator
     size, window_bytes = source.size, FIRST_WINDOW_BYTES
     while offset < size:
         data = source.read(offset, min(window_bytes, size - offset))
-        whole = len(data) if offset + len(data) == size else data.rfind(b"\n") + 1
-        yield from index_lines(data[:whole], offset, isa)
-        offset += whole
-        window_bytes = min(window_bytes * 4, WINDOW_BYTES) if whole else window_bytes * 4
+        if whole := len(data) if offset + len(data) == size else data.rfind(b"\n") + 1:
+            lines = index_lines(data[:whole], offset, isa)
+        else:
+            lines = [_long_line(source, offset, _end_of_line(source, offset + len(data)), isa)]
+        yield from lines
+        offset, window_bytes = lines[-1].end, min(window_bytes * 4, WINDOW_BYTES)
+
+
+def _start_of_line(source: Source, inside: int) -> int:
+    for end in range(inside, 0, -WINDOW_BYTES):
+        start = max(end - WINDOW_BYTES, 0)
+        if after := source.read(start, end - start).rfind(b"\n") + 1:
+            return start + after
+    return 0
+
+
+def _end_of_line(source: Source, inside: int) -> int:
+    for piece in read_pieces(source, inside, source.size):
+        if after := piece.find(b"\n") + 1:
+            return inside + after
+        inside += len(piece)
+    return inside
+
+
+def _long_line(source: Source, start: int, end: int, isa: Isa) -> Line:
+    if end - start <= MAX_LINE_BYTES:
+        return index_lines(source.read(start, end - start), start, isa)[0]
+    [line] = index_lines(source.read(start, FIRST_WINDOW_BYTES), start, isa)  # For its id and its parent's.
+    line.end, line.kind = end, DAMAGED
+    return line
 
 
 class UsageRecord(Struct, gc=False):

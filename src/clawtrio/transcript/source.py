@@ -11,6 +11,8 @@ from typing import Protocol
 
 from clawtrio.errors import TranscriptError
 
+_PIECE_BYTES = 256 * 1024
+
 
 class Source(Protocol):
     @property
@@ -39,6 +41,11 @@ class FileSource:
         if len(data) < length:
             raise TranscriptError("The transcript was cut short while it was being read.")
         return data
+
+
+def read_pieces(source: Source, start: int, end: int) -> Iterator[bytes]:
+    for offset in range(start, end, _PIECE_BYTES):
+        yield source.read(offset, min(_PIECE_BYTES, end - offset))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from clawtrio.transcript import lenient_json
 from clawtrio.transcript.decoding import epoch_ms
-from clawtrio.transcript.scanner import BEST_ISA, Isa, UsageRecord, total_usage
+from clawtrio.transcript.scanner import BEST_ISA, MAX_LINE_BYTES, Isa, UsageRecord, total_usage
 from clawtrio.transcript.source import Source
 
 UNKNOWN = "unknown"
@@ -135,11 +135,13 @@ class Counter:
         self.held += count
         if self.held == len(self._buffer):
             self.scan()
-            size = max(min(4 * len(self._buffer), BUFFER_BYTES), self.held * 3 // 2 + 1)
+            if self.held == MAX_LINE_BYTES:  # Drop it, and leave a start by which the rest is no JSON either.
+                self._buffer[0], self.held = ord("?"), 1
+            size = min(max(min(4 * len(self._buffer), BUFFER_BYTES), 2 * self.held), MAX_LINE_BYTES)
             if size > len(self._buffer):
-                larger = bytearray(size)
-                larger[: self.held] = self._view[: self.held]
-                self._buffer, self._view = larger, memoryview(larger)
+                held, self._buffer = self._view[: self.held], bytearray(size)
+                self._view = memoryview(self._buffer)
+                self._view[: self.held] = held
 
 
 def _text(written: bytes) -> str:

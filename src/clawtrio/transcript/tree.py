@@ -60,7 +60,7 @@ class Tree:
         lines = lines_before(self._source, offset, self._window_bytes, self._isa)
         self._window_bytes = min(self._window_bytes * 4, WINDOW_BYTES)
         self._line_ending_at.update({line.end: line for line in lines})
-        self._cached_bytes += offset - lines[0].start
+        self._cached_bytes += lines[-1].start - lines[0].start + len(lines[-1].raw)
         return lines[-1]
 
     def backwards(self, offset: int) -> Iterator[Line]:

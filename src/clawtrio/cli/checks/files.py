@@ -17,7 +17,8 @@ from clawtrio.storage.local.paths import session_folders
 from clawtrio.storage.rows import RowQuery
 from clawtrio.transcript import lenient_json
 from clawtrio.transcript.branch import read_branch
-from clawtrio.transcript.scanner import DAMAGED, ENTRY_KINDS, Line, lines_from
+from clawtrio.transcript.file import copy_line
+from clawtrio.transcript.scanner import DAMAGED, ENTRY_KINDS, MAX_LINE_BYTES, Line, lines_from
 from clawtrio.transcript.source import Source, open_source
 from clawtrio.transcript.tree import Tree
 from clawtrio.transcript.usage import find_transcripts
@@ -62,11 +63,14 @@ def check_transcripts(config: Config, on_progress: Callable[[int, int], None]) -
 def _check_lines(path: Path) -> Iterator[Finding]:
     try:
         with open_source(path) as source:
-            damaged = [number for number, line in enumerate(lines_from(source), 1) if line.kind == DAMAGED]
+            lines = enumerate(lines_from(source), 1)
+            unread = [(number, line.is_too_long) for number, line in lines if line.kind == DAMAGED]
     except TranscriptError as error:
         yield Finding("error", "unreadable", str(error))
         return
-    if damaged:
+    for number in (number for number, is_too_long in unread if is_too_long):
+        yield Finding("note", "long", f"Line {number} of {path} is over {MAX_LINE_BYTES >> 20} MiB, and is not read.")
+    if damaged := [number for number, is_too_long in unread if not is_too_long]:
         more = f" and {len(damaged) - 1:,} more" if len(damaged) > 1 else ""
         yield Finding("warning", "damaged", f"{path} is damaged at line {damaged[0]}{more}.", partial(_mend, path))
 
@@ -98,8 +102,8 @@ def _sound_lines(source: Source) -> Iterator[bytes]:
         if parent and parent.kind == DAMAGED and line.parent_id:
             stand_ins[parent.start], lost_ids[parent.start] = parent, line.parent_id
     for line in lines_from(source):
-        if line.kind != DAMAGED:
-            yield bytes(line.raw)
+        if line.kind != DAMAGED or line.is_too_long:  # That may be a sound entry, which other programs read.
+            yield from copy_line(source, line)
         elif line.start in stand_ins:
             above = next((each for each in tree.path(stand_ins[line.start]) if each.kind != DAMAGED), None)
             place = {"id": lost_ids[line.start], "parentId": above and above.id, "timestamp": iso_time(system_clock())}
