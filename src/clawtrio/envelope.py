@@ -80,6 +80,8 @@ class TurnOptions(Record, frozen=True, kw_only=True):
     """Each call of a tool that only the owner has needs approval, in this turn and until the session is reset."""
     background: bool = False
     """Not from a person: never read as a command, never steers or interrupts, and is no activity for a reset."""
+    from_session: bool = False
+    """Another session wrote this background message, and not a job or a program. The transcript says which."""
     quiet_failure: bool = False
     """Its chat is told nothing if it gets no answer."""
     ack_max_chars: int | None = None

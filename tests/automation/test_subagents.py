@@ -230,3 +230,11 @@ async def test_visibility(world, tools, seen):
 async def test_an_unknown_restriction_switches_its_tools_off(world):
     await world.start({"tools": {"agentToAgent": {"deny": ["x"]}, "subagents": {"future": 1}}})
     assert not [name for name in tool_names(await world.turn("hi")) if name.startswith("sessions_")]
+
+
+@pytest.mark.parametrize(("from_session", "kind"), [(False, "internal_system"), (True, "inter_session")])
+async def test_a_background_messages_origin_is_what_its_sender_says(world, from_session, kind):
+    await world.start()
+    options = TurnOptions(background=True, lane="main" if from_session else "nested", from_session=from_session)
+    await world.turn("news", options=options, run_id="mine" if from_session else "announce:mine")
+    assert (await world.entries())[1]["message"]["provenance"] == {"kind": kind}

@@ -71,6 +71,10 @@ class Task(Record, frozen=True, kw_only=True):
     def is_announcement(self) -> bool:
         return self.kind == "announce"
 
+    @property
+    def is_from_a_session(self) -> bool:
+        return self.kind in ("subagent", "send", "announce")
+
 
 class TaskState(Record, frozen=True, kw_only=True):
     """A task as it is listed. The names are those of OpenClaw's protocol."""

@@ -95,7 +95,6 @@ class Tasks:
                 return twin
         if len(self.open) >= MAX_OPEN and not task.is_announcement:
             raise Unavailable(f"{MAX_OPEN:,} background tasks are waiting already.")
-        task = structs.replace(task, options=structs.replace(task.options, background=True))
         entry = self.open[task.id] = OpenTask(task, queued(task))
         try:
             await self._engine.records.put(_OPEN, task.id, task)
@@ -255,7 +254,7 @@ class Tasks:
             run_id=task.id,
             sender=task.sender,
             route=task.route,
-            options=task.options,
+            options=structs.replace(task.options, background=True, from_session=task.is_from_a_session),
             commands=False,
         )
 

@@ -271,5 +271,4 @@ def _provenance(message: Inbound) -> dict[str, str] | None:
     """In OpenClaw's words."""
     if not message.options.background:
         return None
-    is_from_a_session = message.options.lane in ("subagent", "nested") or message.run_id.startswith("announce:")
-    return {"kind": "inter_session" if is_from_a_session else "internal_system"}
+    return {"kind": "inter_session" if message.options.from_session else "internal_system"}
