@@ -149,7 +149,13 @@ async def test_a_webhook_that_refuses_fails_the_run(real_time_world, webhook, st
 
 
 @pytest.mark.parametrize(
-    "special", [{"delivery": {"mode": "webhook", "to": UNUSED_URL}}, {"payload": {"argv": ["pwd"]}}]
+    "special",
+    [
+        {"delivery": {"mode": "webhook", "to": UNUSED_URL}},
+        {"delivery": {"failureDestination": {"mode": "webhook", "to": UNUSED_URL}}},
+        {"failureAlert": {"to": UNUSED_URL}},
+        {"payload": {"argv": ["pwd"]}},
+    ],
 )
 async def test_no_model_makes_changes_or_reads_a_webhook_or_a_command(world, special):
     await world.start()
@@ -164,7 +170,7 @@ async def test_no_model_makes_changes_or_reads_a_webhook_or_a_command(world, spe
         {"action": "remove", "jobId": theirs.id},
     ):
         assert "Only an operator" in await world.use("cron", **arguments)
-    assert not (await world.use("cron", action="get", jobId=theirs.id)).keys() & {"payload", "delivery"}
+    assert not (await world.use("cron", action="get", jobId=theirs.id)).keys() & {"payload", "delivery", "failureAlert"}
     await world.automation.cron.run_now(plain.id)  # Its turn has the operator as its sender.
     (await world.next_call()).answer(asked := call("cron", action="add", job=spec | special))
     assert "Only an operator" in (await world.result_of(asked)).news
@@ -257,3 +263,16 @@ async def test_a_reply_that_the_send_policy_keeps_back_is_not_noted_as_delivered
     for work in ({"message": "report"}, {"argv": ["echo", "the report"]}):
         run = await run_once(world, await world.add_job(HOUR_MS, payload=work, delivery=TO_CHAT))
         assert (run.status, run.delivery_status, world.delivered) == ("ok", "not-delivered", [])
+
+
+async def test_a_webhook_can_be_told_of_failures_alone(real_time_world, webhook):
+    world = real_time_world
+    await world.start({"cron": {"failureDestination": webhook.delivery}})
+    world.model.steps += ["the report", ModelError("No.", "bad_request")]
+    webhook.statuses += [200]
+    job = await world.add_job(HOUR_MS, name="Report", delivery=TO_CHAT)
+    assert [(await run_once(world, job)).status for _ in range(2)] == ["ok", "error"]
+    [(_, body)] = webhook.requests
+    assert (body["jobId"], body["jobName"], body["status"]) == (job.id, "Report", "error")
+    assert body["message"] == f"⚠️ The job 'Report' failed. {body['error']}"
+    assert world.delivered == [(CHAT, "the report")]

@@ -54,12 +54,27 @@ class CronRunLog(Section, frozen=True):
     keep_lines: Positive = 200
 
 
+class FailureDestination(Section, frozen=True):
+    mode: Literal["announce", "webhook"] | None = None
+    channel: str | None = None
+    to: str | None = None
+    account_id: str | None = None
+
+
+class FailureAlertSettings(FailureDestination, frozen=True):
+    enabled: bool = False
+    after: Positive = 2
+    cooldown_ms: Count = 3_600_000
+
+
 class CronSettings(OnSwitch, frozen=True):
     max_concurrent_runs: Positive = 8
     store: str | None = None
     webhook_token: Secret | None = None
     retry: CronRetry = CronRetry()
     run_log: CronRunLog = CronRunLog()
+    failure_alert: FailureAlertSettings = FailureAlertSettings()
+    failure_destination: FailureDestination = FailureDestination()
 
 
 class HookMatch(Section, frozen=True):

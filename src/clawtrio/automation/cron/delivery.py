@@ -9,7 +9,7 @@ import trio
 from msgspec import structs
 
 from clawtrio.automation.cron.firing import home_of
-from clawtrio.automation.cron.job import Delivery, Job, Run
+from clawtrio.automation.cron.job import Delivery, Job, Run, is_web_address
 from clawtrio.automation.routes import is_served, named_channel
 from clawtrio.automation.task import Task
 from clawtrio.engine.engine import Engine
@@ -27,7 +27,7 @@ async def deliver(engine: Engine, job: Job, task: Task, run: Run, reply: str) ->
     delivery = job.delivery or Delivery(mode="announce")
     try:
         if delivery.mode == "webhook" and (reply or run.status == "error"):
-            await _post(engine, job, str(delivery.to), structs.replace(run, summary=reply or None))
+            await post(engine, job, str(delivery.to), structs.replace(run, summary=reply or None), run.run_id, {})
             return structs.replace(run, delivery_status="delivered")
         if delivery.mode == "announce" and reply and (task.route.to or delivery.to or named_channel(engine, delivery)):
             route = task.route if task.route.to else Route(channel=named_channel(engine, delivery) or "webchat")
@@ -59,11 +59,13 @@ async def _follow(engine: Engine, sessions: tuple[str, ...], route: Route, run: 
     return structs.replace(run, delivery_status="unknown", delivery_error=late)
 
 
-async def _post(engine: Engine, job: Job, url: str, run: Run) -> None:
+async def post(engine: Engine, job: Job, url: str, run: Run, idempotency_key: str, more: dict[str, str]) -> None:
     from clawtrio.http import HttpClient, HttpError
 
-    body = msgspec.json.encode({**msgspec.to_builtins(run), "job": {"id": job.id, "name": job.name}})
-    headers = {"content-type": "application/json", "idempotency-key": run.run_id}
+    if not is_web_address(url):
+        raise DeliveryError("The webhook's address is not a URL in ASCII, or has a password.")
+    body = msgspec.json.encode({**msgspec.to_builtins(run), **more, "job": {"id": job.id, "name": job.name}})
+    headers = {"content-type": "application/json", "idempotency-key": idempotency_key}
     if token := engine.config.cron.webhook_token:
         headers["authorization"] = f"Bearer {token}"
     async with HttpClient(engine.config.environ) as client:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from msgspec import convert
+from msgspec import convert, structs
 
 from clawtrio import keys
 from clawtrio.automation.cron.job import Delivery, Job, check_served
@@ -37,11 +37,20 @@ def session_of(config: Config, job: Job) -> str:
     return keys.canonical_key(name, agent_id)
 
 
+def failure_destinations(config: Config, job: Job) -> list[object]:
+    """The config's and the job's, where they are set. They hear of each failure in place of the job's chat."""
+    both = (config.cron.failure_destination, job.delivery and job.delivery.failure_destination)
+    return [each for each in both if each and any(structs.astuple(each)) and not job.is_best_effort]
+
+
 def check(engine: Engine, job: Job) -> None:
     """Raises what would keep the job from ever running."""
     check_served(job)
     if job.delivery and job.delivery.mode == "announce":
         check_channel(engine, job.delivery)
+    for recipient in job.failure_recipients:
+        if not recipient.is_webhook:
+            check_channel(engine, recipient)
     engine.sessions.key(home_of(engine.config, job))
     agent = engine.config.agent(agent_of(engine.config, job))
     if job.payload.model:
@@ -82,7 +91,7 @@ async def task_for(engine: Engine, job: Job, due_ms: int, not_before_ms: int = 0
             thinking=payload.thinking,
             timeout_s=usual_timeout_s if payload.timeout_seconds is None else payload.timeout_seconds or None,
             tools=payload.tools_allow,
-            quiet_failure=job.state.consecutive_errors > 0,
+            quiet_failure=job.state.consecutive_errors > 0 or bool(failure_destinations(engine.config, job)),
         ),
         command=convert(payload, Command, from_attributes=True) if is_command else None,
         stage="waiting",

@@ -47,9 +47,26 @@ class Payload(Record, frozen=True, kw_only=True):
         return (self.message or self.text or "").strip()
 
 
+class Recipient(Target, frozen=True, kw_only=True):
+    """A chat or a webhook that is to hear of failures."""
+
+    mode: Literal["announce", "webhook"] | None = None
+
+    @property
+    def is_webhook(self) -> bool:
+        """The mode may come from the config, so a URL is enough."""
+        return bool(self.to and (self.mode == "webhook" or re.match(r"(?i)\s*https?://", str(self.to))))
+
+
+class FailureAlert(Recipient, frozen=True, kw_only=True):
+    after: Annotated[int, Meta(ge=1)] | None = None
+    cooldown_ms: Annotated[int, Meta(ge=0)] | None = None
+
+
 class Delivery(Target, frozen=True, kw_only=True):
     mode: str
     best_effort: bool = False
+    failure_destination: Recipient | None = None
 
 
 class JobState(Record, frozen=True, kw_only=True):
@@ -61,6 +78,7 @@ class JobState(Record, frozen=True, kw_only=True):
     last_duration_ms: int | None = None
     last_delivery_status: DeliveryStatus | None = None
     last_delivery_error: str | None = None
+    last_failure_alert_at_ms: int | None = None
     consecutive_errors: int = 0
     runs: int = 0
 
@@ -82,6 +100,7 @@ class Job(Record, frozen=True, kw_only=True):
     missed: Literal["run", "skip"] = "run"
     payload: Payload
     delivery: Delivery | None = None
+    failure_alert: FailureAlert | bool | None = None
     trigger: Any = None
     """A condition script of OpenClaw's. It is kept so that the job is refused, and not run without its condition."""
     maker: Sender = OPERATOR
@@ -92,9 +111,24 @@ class Job(Record, frozen=True, kw_only=True):
         return self.session_target == "isolated"
 
     @property
+    def is_best_effort(self) -> bool:
+        return bool(self.delivery and self.delivery.best_effort)
+
+    @property
+    def failure_recipients(self) -> list[Recipient]:
+        """Those that the job itself names."""
+        named = (self.failure_alert, self.delivery and self.delivery.failure_destination)
+        return [each for each in named if isinstance(each, Recipient)]
+
+    @property
+    def webhooks(self) -> list[Target]:
+        own = [self.delivery] if self.delivery and self.delivery.mode == "webhook" else []
+        return [*own, *(each for each in self.failure_recipients if each.is_webhook)]
+
+    @property
     def is_for_operators(self) -> bool:
         """Whether it reaches past every rule for tools, so that no model may make or change it."""
-        return self.payload.kind == "command" or bool(self.delivery and self.delivery.mode == "webhook")
+        return self.payload.kind == "command" or bool(self.webhooks)
 
 
 class Run(Record, frozen=True, kw_only=True, tag_field="action", tag="finished"):
@@ -147,16 +181,18 @@ def new_job(spec: Mapping[str, Any], job_id: str, now_ms: int) -> Job:
 
 
 def patched(job: Job, patch: Mapping[str, Any], now_ms: int) -> Job:
-    """`payload` and `delivery` change key by key, and null removes a key. A `schedule` is replaced as a whole."""
+    """Objects change key by key, and null removes a key. Only a `schedule` is replaced as a whole."""
     fields = msgspec.to_builtins(job)
     for name, value in _settable(patch).items():
-        merges = name in ("payload", "delivery") and isinstance(value, dict)
+        old = fields.get(name)
+        merges = name in ("payload", "delivery", "failureAlert") and isinstance(value, dict) and isinstance(old, dict)
         if merges and name == "payload" and value.keys() & {"text", "message", "argv"}:
             value = {"text": None, "message": None, "argv": None, **value}
         elif merges and name == "delivery" and job.delivery and "mode" in value:
             # `to` is a URL in one mode and a chat in the others.
             merges = (value["mode"] == "webhook") == (job.delivery.mode == "webhook")
-        fields[name] = {**fields.get(name, {}), **value} if merges else value
+            value = {"failureDestination": old.get("failureDestination"), **value}
+        fields[name] = {**old, **value} if merges else value
     return read_job({**fields, "updatedAtMs": now_ms})
 
 
@@ -172,8 +208,8 @@ def check_served(job: Job) -> None:
         raise InvalidRequest("sessionTarget is main, isolated, current or session:<key>.")
     if job.delivery and job.delivery.mode not in ("announce", "webhook", "none"):
         raise InvalidRequest("delivery.mode is announce, webhook or none.")
-    if job.delivery and job.delivery.mode == "webhook" and not _is_web_address(job.delivery.to):
-        raise InvalidRequest("A webhook's delivery.to is an http:// or https:// URL in ASCII, without a password.")
+    if not all(is_web_address(webhook.to) for webhook in job.webhooks):
+        raise InvalidRequest("A webhook's `to` is an http:// or https:// URL in ASCII, without a password.")
     if job.trigger:
         raise InvalidRequest("Trigger scripts are not served.")
 
@@ -195,7 +231,8 @@ def run_of(state: TaskState) -> Run:
     )
 
 
-def state_after(state: JobState, run: Run) -> JobState:
+def state_after(state: JobState, run: Run, has_alerted: bool) -> JobState:
+    alert_ms = None if run.status == "ok" else state.last_failure_alert_at_ms
     return structs.replace(
         state,
         last_run_at_ms=run.run_at_ms,
@@ -204,6 +241,7 @@ def state_after(state: JobState, run: Run) -> JobState:
         last_duration_ms=run.duration_ms,
         last_delivery_status=run.delivery_status,
         last_delivery_error=run.delivery_error,
+        last_failure_alert_at_ms=run.ts if has_alerted else alert_ms,
         consecutive_errors={"ok": 0, "error": state.consecutive_errors + 1}.get(run.status, state.consecutive_errors),
         runs=state.runs + 1,
     )
@@ -220,7 +258,7 @@ def due_after_errors(natural: int | None, now_ms: int, errors: int, may_retry: b
     return min(natural or again, again)
 
 
-def _is_web_address(to: object) -> bool:
+def is_web_address(to: object) -> bool:
     found = re.fullmatch(_WEB_ADDRESS, str(to).strip(), re.ASCII)
     return found is not None and int(found[1] or 0) < 2**16
 

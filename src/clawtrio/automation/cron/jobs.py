@@ -108,13 +108,13 @@ class Jobs:
         job = self.by_id.get(run.job_id)
         return job if job and run.run_id.startswith(run_prefix(job)) else None
 
-    async def record(self, run: Run, may_retry: bool = False) -> None:
+    async def record(self, run: Run, may_retry: bool, has_alerted: bool) -> None:
         """Take a run into its job's history and state, once, and work out what is next."""
         async with self._changing:
             if (job := self.awaiting(run)) is None:
                 return
             await self._records.put(f"cron-run:{job.id}", str(job.state.runs % self._settings.run_log.keep_lines), run)
-            job = structs.replace(job, state=state_after(job.state, run))
+            job = structs.replace(job, state=state_after(job.state, run, has_alerted))
             # A run by hand, or one of a job that was changed meanwhile, leaves the next time as it is.
             if (due := job.state.next_run_at_ms) is not None and run.run_id.endswith(f":{due}"):
                 job = await self._moved_on(job, due, run, may_retry)

@@ -161,7 +161,7 @@ class Scheduler:
         log.info("The job %r did not run. %s", job.name, why)
         now, passed = self._engine.clock(), run_id(job, due_ms)
         run = Run(ts=now, job_id=job.id, status=status, run_id=passed, run_at_ms=due_ms, duration_ms=0, error=why)
-        await self.jobs.record(run)
+        await self._record(job, run)
 
     async def _conclude(self, entry: OpenTask) -> None:
         run = run_of(entry.state)
@@ -170,11 +170,17 @@ class Scheduler:
 
             reply = entry.outcome.text if entry.outcome and entry.outcome.status == "answered" else ""
             run = await deliver(self._engine, job, entry.task, run, reply)
-            may_retry = entry.state.status == "failed" and not entry.may_have_acted
-            await patiently(partial(self.jobs.record, run, may_retry))  # Or a full disk would have it delivered again.
+            await self._record(job, run, may_retry=entry.state.status == "failed" and not entry.may_have_acted)
         if self._running.get(run.job_id) == run.run_id:
             del self._running[run.job_id]
         self._wake_for(run.job_id)
+
+    async def _record(self, job: Job, run: Run, may_retry: bool = False) -> None:
+        """Each step is patient by itself, or a full disk would have what came before it sent again."""
+        from clawtrio.automation.cron.alerts import tell_of_failure
+
+        has_alerted = run.status == "error" and await patiently(partial(tell_of_failure, self._engine, job, run))
+        await patiently(partial(self.jobs.record, run, may_retry, has_alerted))
 
     def _tell_of_start(self, state: TaskState) -> None:
         if state.status == "running" and (job := self.jobs.by_id.get(state.source_id or "")):

@@ -22,6 +22,7 @@ MAX_RUNS: Final = 10
 MAX_JOBS_OF_A_GUEST: Final = 20
 
 _FOR_OPERATORS: Final = "Only an operator can make, change or run a job that has a command or a webhook."
+_MAY_HOLD_KEYS: Final = ("payload", "delivery", "failureAlert")
 
 Spec = dict[str, Any]
 _JOB: Final = Meta(
@@ -63,7 +64,7 @@ class CronTool:
 
     async def _on_job(self, context: ToolContext, action: str, job: Job, patch: Spec) -> object:
         if action == "get":
-            hidden = ("maker", "payload", "delivery") if job.is_for_operators else ("maker",)  # They may hold keys.
+            hidden = ("maker", *(_MAY_HOLD_KEYS if job.is_for_operators else ()))
             return {
                 name: value for name, value in to_builtins(self._scheduler.shown(job)).items() if name not in hidden
             }
@@ -119,7 +120,8 @@ class CronTool:
         if not message.sender.owner:
             chat = job.delivery and (job.delivery.channel, job.delivery.to, job.delivery.account_id)
             route = _chat_of(context)
-            if is_elsewhere or home != message.session_key or chat != (route.channel, route.to, route.account_id):
+            is_heard_elsewhere = job.failure_recipients or chat != (route.channel, route.to, route.account_id)
+            if is_elsewhere or home != message.session_key or is_heard_elsewhere:
                 raise ToolError("A guest's job runs for this chat, and answers here.")
         tools = context.tools if key == message.session_key else rights.handed_on(config, context, context.agent_id)
         wanted = job.payload.tools_allow
