@@ -276,3 +276,17 @@ async def test_a_webhook_can_be_told_of_failures_alone(real_time_world, webhook)
     assert (body["jobId"], body["jobName"], body["status"]) == (job.id, "Report", "error")
     assert body["message"] == f"⚠️ The job 'Report' failed. {body['error']}"
     assert world.delivered == [(CHAT, "the report")]
+
+
+@pytest.mark.parametrize(
+    ("work", "reply"),
+    [
+        (shell("sleep 60 & echo done", timeoutSeconds=30), "done"),
+        (shell("cat", input="half \ud83d"), "half \ufffd"),
+    ],
+)
+async def test_a_command_that_leaves_a_child_or_is_given_broken_text_still_answers(real_time_world, work, reply):
+    world = real_time_world
+    await world.start()
+    assert (await run_once(world, await world.add_job(HOUR_MS, **work))).status == "ok"
+    assert world.delivered == [(CHAT, reply)]

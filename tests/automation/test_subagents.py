@@ -238,3 +238,14 @@ async def test_a_background_messages_origin_is_what_its_sender_says(world, from_
     options = TurnOptions(background=True, lane="main" if from_session else "nested", from_session=from_session)
     await world.turn("news", options=options, run_id="mine" if from_session else "announce:mine")
     assert (await world.entries())[1]["message"]["provenance"] == {"kind": kind}
+
+
+async def test_what_a_job_without_a_chat_makes_of_its_subagents_result_is_shown_in_the_main_history(world):
+    await world.start()
+    await world.automation.cron.run_now((await world.add_job(enabled=False)).id)
+    (await world.call_of("report")).answer(asked := call("sessions_spawn", task="dig"))
+    (await world.result_of(asked)).answer("NO_REPLY")
+    (await world.call_of("dig")).answer("found gold")
+    (await world.call_of("found gold")).answer("We are rich.")
+    await trio.sleep(1)
+    assert "We are rich." in str((await world.engine.sessions.history(MAIN)).rows)

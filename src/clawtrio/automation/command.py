@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from typing import Final
 
 import trio
 
@@ -13,10 +14,14 @@ from clawtrio.config.resolved import Config
 from clawtrio.context.silence import SilenceFilter
 from clawtrio.engine.engine import Engine
 from clawtrio.envelope import Outcome, Status
+from clawtrio.jsontext import well_formed
+from clawtrio.nursery import open_plain_nursery
 from clawtrio.tools.family import Family
 from clawtrio.tools.output import Output
-from clawtrio.tools.program import RpcClosed, open_program
+from clawtrio.tools.program import Program, RpcClosed, open_program
 from clawtrio.tools.secrets import KnownSecrets
+
+LINGER_S: Final = 2
 
 
 async def run_command(config: Config, task: Task) -> tuple[Status, str]:
@@ -31,9 +36,9 @@ async def run_command(config: Config, task: Task) -> tuple[Status, str]:
         folder = workspace / await trio.Path(task.command.cwd or "").expanduser()
         with trio.move_on_after(task.options.timeout_s or math.inf) as limit:
             async with open_program(task.command.argv, env=env, cwd=folder, marker=_marker(config, task)) as program:
-                await program.send(task.command.input.encode())
+                await program.send(well_formed(task.command.input).encode())
                 program.end_input()
-                await program.follow(output.add, linger_s=math.inf)
+                await _follow(program, output)
     except (RpcClosed, OSError, RuntimeError) as error:  # The last is for a `~name` that is no user's.
         return "failed", str(error)
     if limit.cancelled_caught:
@@ -44,6 +49,18 @@ async def run_command(config: Config, task: Task) -> tuple[Status, str]:
     silence = SilenceFilter()
     reply = (silence.feed(output.since(0)) + silence.finish()).strip()
     return "answered" if reply else "silent", reply
+
+
+async def _follow(program: Program, output: Output) -> None:
+    """Until it exits, even if it closes its output first, and no longer because a child keeps that open."""
+
+    async def await_exit() -> None:
+        await program.process.wait()
+        nursery.cancel_scope.relative_deadline = LINGER_S
+
+    async with open_plain_nursery() as nursery:
+        nursery.start_soon(await_exit)
+        await program.follow(output.add, linger_s=math.inf)
 
 
 async def end_survivors(config: Config, task: Task) -> tuple[Status, str]:

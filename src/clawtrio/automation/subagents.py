@@ -175,6 +175,7 @@ class SessionTools:
             options=TurnOptions(
                 lane=options.lane, tools=options.tools, instructions=options.instructions, supervised=has_guests
             ),
+            show_in=running.task.show_in if running else None,
             above=running.task.asker if running else None,
         )
 

@@ -25,6 +25,7 @@ class Asker(Record, frozen=True, kw_only=True):
     sender: Sender
     route: Route
     options: TurnOptions
+    show_in: str | None = None
     above: Asker | None = None
     """Who asked for that turn, if it was a task too."""
 
@@ -150,6 +151,7 @@ def announcement(task: Task, outcome: Outcome) -> Task | None:
         sender=asker.sender,
         route=asker.route,
         options=asker.options,
+        show_in=asker.show_in,
         asker=asker.above,
         hops=task.hops,
     )
