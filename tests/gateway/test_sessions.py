@@ -1,6 +1,7 @@
 """The methods that list and change sessions, and those that describe the gateway."""
 
 import json
+import os
 
 import pytest
 
@@ -9,6 +10,7 @@ from clawtrio.messages import Usage, text_of
 from clawtrio.testing import ScriptedModel
 from tests.support.gateway import MAIN, WRITE, Refused, shown
 from tests.support.model_servers import open_model_server
+from tests.support.postgres import until
 
 
 async def test_the_list_pages_searches_and_previews(serve):
@@ -27,6 +29,28 @@ async def test_the_list_pages_searches_and_previews(serve):
     assert (row["derivedTitle"], row["lastMessagePreview"]) == ("about telegram:group:1", "The last words")
     previews = (await client.call("sessions.preview", keys=["a", "nobody"]))["previews"]
     assert [(each["status"], len(each["items"])) for each in previews] == [("ok", 2), ("missing", 0)]
+
+
+async def test_a_preview_follows_another_programs_edit(serve):
+    served = await serve(model=ScriptedModel(otherwise="Monday"))
+    client = await served.connect()
+    await client.ask("When?")
+    row = await served.engine.sessions.get(MAIN)
+    path = served.engine.config.agent("main").sessions_dir / f"{row.session_id}.jsonl"
+
+    async def listed():
+        [view] = (await client.call("sessions.list", includeDerivedTitles=True, includeLastMessage=True))["sessions"]
+        return view.get("derivedTitle"), view.get("lastMessagePreview")
+
+    await until(lambda: not served.engine.turns.is_running(MAIN))
+    assert await listed() == ("When?", "Monday")
+    path.write_text(path.read_text().replace("Monday", "Tuesday"))
+    assert await listed() == ("When?", "Tuesday")
+    path.write_text(path.read_text().replace("When?", "What?"))
+    os.utime(path, (1, 1))  # The size is the same, and the clock may not have ticked.
+    assert await listed() == ("What?", "Tuesday")
+    path.unlink()
+    assert await listed() == (None, None)
 
 
 async def test_a_session_is_created_patched_reset_and_deleted(serve):

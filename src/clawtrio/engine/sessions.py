@@ -56,6 +56,14 @@ class Sessions:
     async def get(self, key: str) -> SessionRow | None:
         return await self._core.storage.row(self.key(key))
 
+    async def existing(self, key: str) -> SessionRow:
+        """Raises `InvalidRequest` where `get` gives None."""
+        if row := await self.get(key):
+            return row
+        raise InvalidRequest(f"There is no session {self.key(key)}.")
+
+    _existing = existing
+
     async def page(
         self,
         *,
@@ -88,7 +96,7 @@ class Sessions:
         """
         from clawtrio.engine.searching import search
 
-        row = None if key is None else await self._existing(key)
+        row = None if key is None else await self.existing(key)
         async with self._searching:
             return await search(self._core, query, row, limit, indexing_s)
 
@@ -133,7 +141,7 @@ class Sessions:
         """Stop the session's turns and begin a new transcript. The old one is archived."""
         async with self._in_line(key) as session:
             await session.reset(keep_choices=True)
-        return await self._existing(key)
+        return await self.existing(key)
 
     async def delete(self, key: str) -> list[Path] | None:
         """Stop the session's turns and remove its row. Returns the archived transcripts, or None without a row."""
@@ -151,7 +159,7 @@ class Sessions:
         The model is told what happened on the branch that is left: by `summary`, or else by a summary made now.
         An empty `summary` tells it nothing.
         """
-        core, key = self._core, (await self._existing(key)).key
+        core, key = self._core, (await self.existing(key)).key
         with self._busy.wake(key).in_use() as session:
             async with core.storage.claim(key) as claim:
                 target = await claim.branch_at(entry_id)
@@ -170,7 +178,7 @@ class Sessions:
 
     async def fork(self, key: str, new_key: str, entry_id: str | None = None) -> SessionRow:
         """Begin a new session with another's context, as it is now or as it was at one of its entries."""
-        parent, new_key = await self._existing(key), self.key(new_key)
+        parent, new_key = await self.existing(key), self.key(new_key)
         if await self.get(new_key):
             raise InvalidRequest(f"The session {new_key} exists already.")
         lineage = {"parentSessionKey": parent.key, "forkedFromParent": True, **inherited(parent)}
@@ -183,7 +191,7 @@ class Sessions:
                 raise
             await claim.commit({**lineage, **inherited(await self.get(key))})  # A guest may have written meanwhile.
         self._core.ledger.publish(SessionChanged(new_key, "", "create"))
-        return await self._existing(new_key)
+        return await self.existing(new_key)
 
     async def add_custom(self, key: str, custom_type: str, data: Any = None) -> str:
         """Store data in the transcript that the model is not shown. Returns the entry's id."""
@@ -217,12 +225,6 @@ class Sessions:
             claim.append(entry)
         self._core.ledger.publish(MessageAdded(self.key(key), "", entry.id, message))
         return entry.id
-
-    async def _existing(self, key: str) -> SessionRow:
-        row = await self.get(key)
-        if row is None:
-            raise InvalidRequest(f"There is no session {self.key(key)}.")
-        return row
 
     @asynccontextmanager
     async def _in_line(self, key: str) -> AsyncIterator[Session]:

@@ -1,14 +1,20 @@
-"""Views of transcripts that no turn needs: titles, the branch tree and usage. Those that take a source block."""
+"""Views of transcripts that no turn needs: titles, the branch tree and usage. Those that read a file block."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from itertools import islice, takewhile
 from typing import Final
 
+from clawtrio.config.resolved import Config
 from clawtrio.context.silence import visible_text
 from clawtrio.engine.history import is_hidden
+from clawtrio.errors import InvalidRequest
 from clawtrio.gateway.protocol import Json, present
+from clawtrio.keys import agent_of
+from clawtrio.storage.local.paths import transcript_name
+from clawtrio.storage.rows import SessionRow
 from clawtrio.transcript.decoding import stored_message
 from clawtrio.transcript.scanner import ENTRY_KINDS, MESSAGE, Line, lines_from
 from clawtrio.transcript.source import Source
@@ -25,6 +31,20 @@ def preview(message: Json, max_chars: int = PREVIEW_CHARS) -> str:
     blocks = content if isinstance(content, list | tuple) else [{"text": content}]
     text = " ".join(str(block.get("text") or "")[: 4 * max_chars] for block in blocks if isinstance(block, dict))
     return " ".join((visible_text(text) if message.get("role") == "assistant" else text).split())[:max_chars]
+
+
+def stamps(config: Config, rows: Iterable[SessionRow]) -> list[object]:
+    """For each row, what changes with its transcript's file, whoever writes it. None without one, as in a database."""
+
+    def stamp(row: SessionRow) -> object:
+        try:
+            folder = config.agent(agent_of(row.key, config.default_agent)).sessions_dir
+            found = os.stat(f"{folder}/{transcript_name(folder, row.stored)}")  # noqa: PTH116 (a Path takes longer)
+        except (InvalidRequest, OSError):
+            return None
+        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+    return list(map(stamp, rows))
 
 
 def first_words(source: Source) -> str | None:

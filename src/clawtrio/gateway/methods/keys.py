@@ -6,7 +6,6 @@ from clawtrio.engine.engine import Engine
 from clawtrio.errors import InvalidRequest
 from clawtrio.gateway.protocol import Params
 from clawtrio.keys import agent_of, canonical_key
-from clawtrio.storage.rows import SessionRow
 
 
 def full_key(engine: Engine, key: str | None, agent_id: str | None) -> str:
@@ -35,9 +34,3 @@ class Keyed(Params, frozen=True, kw_only=True):
 
     def full(self, engine: Engine) -> str:
         return full_key(engine, self.key, self.agent_id)
-
-
-async def existing_row(engine: Engine, key: str) -> SessionRow:
-    if row := await engine.sessions.get(key):
-        return row
-    raise InvalidRequest(f"There is no session {key}.")

@@ -6,13 +6,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Annotated, Final
 
+import trio
 from msgspec import Meta
 
 from clawtrio.engine.engine import Engine
 from clawtrio.errors import ClawtrioError, InvalidRequest
 from clawtrio.gateway import transcripts
 from clawtrio.gateway.hub import Call, Method
-from clawtrio.gateway.methods.keys import Keyed, existing_row, full_key, key_by
+from clawtrio.gateway.methods.keys import Keyed, full_key, key_by
 from clawtrio.gateway.protocol import READ, Count, Json, Limit, Params, present
 from clawtrio.gateway.views import RowViewer
 from clawtrio.storage.rows import SessionRow
@@ -90,9 +91,12 @@ async def list_sessions(call: Call, params: ListSessions) -> Json:
     viewer = RowViewer(engine)
     views = [viewer.row(row) for row in page.rows]
     wishes = (derived_title, params.include_derived_titles), (_last_message, params.include_last_message)
-    for read in (read for read, is_wanted in wishes if is_wanted):
-        for view, row in zip(views, page.rows[:MAX_PREVIEWS], strict=False):
-            view |= await _remembered(call, read, row)
+    if reads := [read for read, is_wanted in wishes if is_wanted]:
+        rows = page.rows[:MAX_PREVIEWS]
+        stamps = await trio.to_thread.run_sync(transcripts.stamps, engine.config, rows)
+        for view, row, stamp in zip(views, rows, stamps, strict=False):
+            for read in reads:
+                view |= await _remembered(call, read, row, stamp)
     end = params.offset + len(views)
     return {
         "ts": now,
@@ -106,11 +110,13 @@ async def list_sessions(call: Call, params: ListSessions) -> Json:
     }
 
 
-async def _remembered(call: Call, read: Callable[[Engine, SessionRow], Awaitable[Json]], row: SessionRow) -> Json:
+async def _remembered(
+    call: Call, read: Callable[[Engine, SessionRow], Awaitable[Json]], row: SessionRow, stamp: object
+) -> Json:
     """Clients list again at every change, though most transcripts are as they were."""
     if call.engine.turns.is_running(row.key):
         return await read(call.engine, row)
-    previews, version = call.gateway.previews, (row.session_id, row.updated_at)
+    previews, version = call.gateway.previews, (row.session_id, row.updated_at, _name(row), stamp)
     read_at, known = previews.pop(row.key, (version, {}))
     known = known if read_at == version else {}
     previews[row.key] = version, known
@@ -128,9 +134,12 @@ async def _last_message(engine: Engine, row: SessionRow) -> Json:
 
 async def derived_title(engine: Engine, row: SessionRow) -> Json:
     with suppress(ClawtrioError):
-        name = row.label or row.display_name or row.subject
-        return present(derivedTitle=name or await engine.sessions.read(row, transcripts.first_words))
+        return present(derivedTitle=_name(row) or await engine.sessions.read(row, transcripts.first_words))
     return {}
+
+
+def _name(row: SessionRow) -> str | None:
+    return row.label or row.display_name or row.subject
 
 
 async def _last_words(engine: Engine, key: str, limit: int, max_chars: int) -> list[Json]:
@@ -160,7 +169,7 @@ async def describe(call: Call, params: Describe) -> Json:
 async def resolve(call: Call, params: Resolve) -> Json:
     engine = call.engine
     if params.key:
-        return {"ok": True, "key": (await existing_row(engine, full_key(engine, params.key, params.agent_id))).key}
+        return {"ok": True, "key": (await engine.sessions.existing(full_key(engine, params.key, params.agent_id))).key}
     if params.session_id:
         return {"ok": True, "key": await key_by(engine, "sessionId", params.session_id)}
     if params.label:

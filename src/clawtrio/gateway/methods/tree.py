@@ -11,7 +11,7 @@ from msgspec import Meta
 from clawtrio.errors import InvalidRequest
 from clawtrio.gateway import transcripts
 from clawtrio.gateway.hub import Call, Method
-from clawtrio.gateway.methods.keys import Keyed, existing_row, full_key
+from clawtrio.gateway.methods.keys import Keyed, full_key
 from clawtrio.gateway.methods.sessions import changed_view
 from clawtrio.gateway.protocol import ADMIN, READ, Json, Limit
 from clawtrio.keys import agent_of
@@ -57,7 +57,7 @@ async def fork(call: Call, params: Fork) -> Json:
 
 
 async def tree(call: Call, params: ShowTree) -> Json:
-    row = await existing_row(call.engine, params.full(call.engine))
+    row = await call.engine.sessions.existing(params.full(call.engine))
     limit = min(params.limit, MAX_TREE_ENTRIES)
     view = await call.engine.sessions.read(row, lambda source: transcripts.branch_tree(source, limit))
     return {"key": row.key, **view}
