@@ -123,7 +123,7 @@ async def test_open_calls_and_pending_turns_are_limited(serve, monkeypatch):
         await client.call("health")
     [operator] = served.gateway.operators
     await client.socket.aclose()
-    await until(lambda: operator.open_calls == 0)
+    await until(lambda: not operator.calls)
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_BUFFERED_BYTES", 500_000), ("SEND_TIMEOUT_S", 0.5)])

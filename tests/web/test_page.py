@@ -152,6 +152,30 @@ def test_queueing_stopping_and_commands_by_keyboard(start, visit):
     expect(field).to_be_focused()
 
 
+def test_a_message_that_meets_a_stopping_gateway_is_sent_again(start, visit):
+    site, refused = start(), []
+
+    def stop_at_the_first_send(socket):
+        server = socket.connect_to_server()
+
+        def pass_on(text):
+            if (request := json.loads(text))["method"] != "chat.send" or refused:
+                server.send(text)
+                return
+            refused.append(request)
+            error = {"code": "UNAVAILABLE", "message": "Stopping.", "details": {"code": "CLOSING"}}
+            socket.send(json.dumps({"type": "res", "id": request["id"], "ok": False, "error": error}))
+            socket.close()
+
+        socket.on_message(pass_on)
+
+    page = visit(site.link, lambda page: page.route_web_socket("**", stop_at_the_first_send))
+    say(page, "first")
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    assert refused
+    assert site.next_call().news.endswith("first")
+
+
 def test_no_message_is_lost_or_doubled_when_the_connection_breaks(start, visit):
     site, sends = start(FOLLOWUP), []
 

@@ -17,7 +17,7 @@ from trio_websocket import ConnectionClosed, HandshakeError, WebSocketConnection
 from clawtrio import __version__
 from clawtrio.config.resolved import Config
 from clawtrio.errors import ClawtrioError, InvalidRequest, Unavailable
-from clawtrio.gateway.protocol import ADMIN, MAX_FRAME_BYTES, TICK_S, VERSION, Json
+from clawtrio.gateway.protocol import ADMIN, CLOSING, MAX_FRAME_BYTES, TICK_S, VERSION, Json
 from clawtrio.gateway.secret import find_secret
 from clawtrio.jsontext import decode_json, well_formed
 from clawtrio.nursery import open_plain_nursery
@@ -141,4 +141,6 @@ def _sendable(value: object) -> object:
 
 
 def _error(shape: Json) -> ClawtrioError:
+    if shape.get("details", {}).get("code") == CLOSING:
+        return Disconnected(shape["message"])
     return (Unavailable if shape["code"] == "UNAVAILABLE" else InvalidRequest)(shape["message"])

@@ -19,7 +19,7 @@ from clawtrio.engine.turn import Turn
 from clawtrio.envelope import Outcome, QueueOptions, Sender, TurnOptions
 from clawtrio.errors import ClawtrioError, InvalidRequest
 from clawtrio.gateway.attachments import Upload, unpack
-from clawtrio.gateway.front import Exchange, HttpError, Response, json_response
+from clawtrio.gateway.front import Exchange, HttpError, Response, error_response, json_response
 from clawtrio.gateway.hub import Gateway, HttpRoute
 from clawtrio.gateway.methods.keys import full_key
 from clawtrio.gateway.protocol import MAX_FRAME_BYTES, Json
@@ -28,6 +28,7 @@ from clawtrio.jsontext import decode_json
 from clawtrio.nursery import open_plain_nursery
 
 KEEP_ALIVE_S: Final = 15
+_EVENT_STREAM: Final = "text/event-stream"
 _MODEL_NAME: Final = re.compile(r"(?:openclaw|clawtrio)(?:[/:](.+))?|agent:(.+)", re.IGNORECASE)
 # OpenAI's clients repeat a request that fails with a 5xx, and the turn's tools may already have run.
 _NO_RETRY: Final = {"x-should-retry": "false"}
@@ -141,16 +142,22 @@ async def _complete(gateway: Gateway, exchange: Exchange) -> Response | None:
             nursery.start_soon(_cancel_at_hang_up, exchange, nursery.cancel_scope)
             if request.stream:
                 with_usage = bool(request.stream_options and request.stream_options.include_usage)
-                await _stream(exchange, turn, head, with_usage)
+                await _stream(gateway, exchange, turn, head, with_usage)
                 return None
-            outcome = _checked(await turn.outcome())
+            outcome = await _outcome(gateway, turn)
             choice = {"index": 0, "message": {"role": "assistant", "content": outcome.text}, "finish_reason": "stop"}
             return json_response({**head, "object": "chat.completion", "choices": [choice], "usage": _usage(outcome)})
-        return None
+    except ClawtrioError as error:  # Answered first, since a turn may take seconds to stop.
+        response = error_response(error)
+        if exchange.has_begun_response:
+            await exchange.stream(b"data: %b\n\ndata: [DONE]\n\n" % response.body, _EVENT_STREAM, last=True)
+        else:
+            await exchange.respond(response)
     finally:
         if not turn.ended:
             with trio.CancelScope(shield=True), suppress(ClawtrioError):
                 await gateway.engine.abort(turn.session_key, turn.run_id)
+    return None
 
 
 async def _cancel_at_hang_up(exchange: Exchange, scope: trio.CancelScope) -> None:
@@ -208,7 +215,25 @@ def _uploads(messages: Sequence[_Message]) -> list[Upload]:
     return uploads
 
 
-def _checked(outcome: Outcome) -> Outcome:
+@asynccontextmanager
+async def _unless_stopping(gateway: Gateway) -> AsyncIterator[None]:
+    error = HttpError(503, "The gateway is stopping, and stops this turn.", _NO_RETRY)
+
+    async def fail() -> None:
+        await gateway.stopping.wait()
+        raise error
+
+    if gateway.stopping.is_set():  # Or a stream that was cut short could end as a whole one.
+        raise error
+    async with open_plain_nursery() as nursery:
+        nursery.start_soon(fail)
+        yield
+
+
+async def _outcome(gateway: Gateway, turn: Turn) -> Outcome:
+    """Raises unless the turn went well."""
+    async with _unless_stopping(gateway):
+        outcome = await turn.outcome()
     if outcome.status in ("answered", "silent"):
         return outcome
     status = {"failed": 502, "dropped": 429}.get(outcome.status, 504 if outcome.reason == "timeout" else 409)
@@ -220,7 +245,7 @@ def _usage(outcome: Outcome) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
-async def _stream(exchange: Exchange, turn: Turn, head: Json, with_usage: bool) -> None:
+async def _stream(gateway: Gateway, exchange: Exchange, turn: Turn, head: Json, with_usage: bool) -> None:
     """The response begins with the first text, so that an early failure still gets its own status.
 
     While tools work, comments keep proxies and clients from giving up, and from sending the request again.
@@ -238,26 +263,20 @@ async def _stream(exchange: Exchange, turn: Turn, head: Json, with_usage: bool) 
         nonlocal quiet_from_s
         quiet_from_s = trio.current_time()
         opening = b"" if exchange.has_begun_response else chunk(role="assistant", content="")
-        await exchange.stream(opening + data, "text/event-stream", last=last)
+        await exchange.stream(opening + data, _EVENT_STREAM, last=last)
 
     said, backlog = _Said(), _Backlog()
-    try:
-        async with open_plain_nursery() as nursery:
-            nursery.start_soon(backlog.gather, turn)
-            while backlog.changes or not backlog.is_complete:
-                if not await backlog.wait(quiet_from_s + KEEP_ALIVE_S):
-                    await send(b": working\n\n")
-                elif text := "".join(map(said.follow, backlog.take())):
-                    await send(chunk(content=text))
-        outcome = _checked(await turn.outcome())
-        said.check_complete()
-    except HttpError as error:
-        if not exchange.has_begun_response:
-            raise
-        await send(b"data: %b\n\ndata: [DONE]\n\n" % error.response.body, last=True)
-    else:
-        usage = event(choices=[], usage=_usage(outcome)) if with_usage else b""
-        await send(chunk("stop") + usage + b"data: [DONE]\n\n", last=True)
+    async with open_plain_nursery() as nursery:
+        nursery.start_soon(backlog.gather, gateway, turn)
+        while backlog.changes or not backlog.is_complete:
+            if not await backlog.wait(quiet_from_s + KEEP_ALIVE_S):
+                await send(b": working\n\n")
+            elif text := "".join(map(said.follow, backlog.take())):
+                await send(chunk(content=text))
+    outcome = await _outcome(gateway, turn)
+    said.check_complete()
+    usage = event(choices=[], usage=_usage(outcome)) if with_usage else b""
+    await send(chunk("stop") + usage + b"data: [DONE]\n\n", last=True)
 
 
 class _Backlog:
@@ -268,12 +287,13 @@ class _Backlog:
         self.is_complete = False
         self._news = trio.Event()
 
-    async def gather(self, turn: Turn) -> None:
-        with suppress(ClawtrioError):  # `turn.outcome` raises it again.
-            async for event in turn.events():
-                if isinstance(event, _Change):
-                    self.changes.append(event)
-                    self._news.set()
+    async def gather(self, gateway: Gateway, turn: Turn) -> None:
+        with suppress(ClawtrioError):  # `_outcome` raises it again.
+            async with _unless_stopping(gateway):
+                async for event in turn.events():
+                    if isinstance(event, _Change):
+                        self.changes.append(event)
+                        self._news.set()
         self.is_complete = True
         self._news.set()
 

@@ -7,12 +7,12 @@ from http import HTTPStatus
 from typing import Final
 
 import h11
-import msgspec
 import trio
 from msgspec import Struct
 
-from clawtrio.errors import ClawtrioError
+from clawtrio.errors import ClawtrioError, InvalidRequest
 from clawtrio.gateway.access import Peer
+from clawtrio.transcript.lenient_json import encode
 
 MAX_HEAD_BYTES: Final = 32 * 1024
 HEAD_TIMEOUT_S: Final = 15
@@ -30,21 +30,22 @@ class Response(Struct, frozen=True):
 
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] = {}) -> Response:
-    return Response(status, msgspec.json.encode(value), {"content-type": "application/json", **headers})
+    return Response(status, encode(value), {"content-type": "application/json", **headers})
 
 
 class HttpError(ClawtrioError):
-    """Answered in the shape of OpenAI's errors."""
-
     def __init__(self, status: int, message: str, headers: Mapping[str, str] = {}) -> None:
         super().__init__(message)
         self.status, self.headers = status, headers
 
-    @property
-    def response(self) -> Response:
-        usual = "api_error" if self.status >= 500 else "invalid_request_error"
-        kind = {401: "unauthorized", 403: "forbidden", 429: "rate_limited"}.get(self.status, usual)
-        return json_response({"error": {"message": str(self), "type": kind}}, self.status, self.headers)
+
+def error_response(error: ClawtrioError) -> Response:
+    """In the shape of OpenAI's errors."""
+    if not isinstance(error, HttpError):
+        error = HttpError(400 if isinstance(error, InvalidRequest) else 503, str(error))
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind = {401: "unauthorized", 403: "forbidden", 429: "rate_limited"}.get(error.status, usual)
+    return json_response({"error": {"message": str(error), "type": kind}}, error.status, error.headers)
 
 
 class Exchange:

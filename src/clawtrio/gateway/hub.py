@@ -15,11 +15,11 @@ import trio
 from clawtrio.engine.engine import Engine
 from clawtrio.engine.turn import Turn
 from clawtrio.envelope import Sender
-from clawtrio.errors import InvalidRequest
+from clawtrio.errors import ClawtrioError, InvalidRequest
 from clawtrio.gateway.access import Access
 from clawtrio.gateway.devices import Devices
 from clawtrio.gateway.front import Exchange, Response
-from clawtrio.gateway.protocol import READ, Json, open_event_frame, response_frame
+from clawtrio.gateway.protocol import CLOSING, READ, Json, Refusal, error_frame, open_event_frame, response_frame
 from clawtrio.gateway.wire import Wire
 from clawtrio.jsontext import decode_json
 
@@ -46,22 +46,30 @@ class Operator:
     """Called right after the response that accepts a message."""
     has_posted: bool = False
     seq: int = 0
-    open_calls: int = 0
+    calls: set[Call] = field(default_factory=set)
+    """Those whose handlers have not returned."""
     waits: set[trio.CancelScope] = field(default_factory=set)
 
     def require(self, scope: str) -> None:
         if scope not in self.scopes:
             raise InvalidRequest(f"missing scope: {scope}")
 
+    def dismiss(self, code: int, reason: str) -> None:
+        """Close the connection, and leave no request without its response."""
+        words = f"The connection is closing ({reason}). The request may have been carried out."
+        for call in self.calls:
+            call.fail(Refusal(words, "UNAVAILABLE", details={"code": CLOSING}))
+        self.wire.close(code, reason)
 
-@dataclass(slots=True)
+
+@dataclass(eq=False, slots=True)
 class Call:
     """One request of an operator."""
 
     gateway: Gateway
     operator: Operator
     id: str
-    is_answered: bool = False
+    responses_due: int = 1
 
     @property
     def engine(self) -> Engine:
@@ -69,8 +77,15 @@ class Call:
 
     def answer(self, payload: object) -> None:
         """Respond now, and not only when the handler returns."""
-        self.operator.wire.send_text(response_frame(self.id, payload))
-        self.is_answered = True
+        if self.responses_due:
+            self.operator.wire.send_text(response_frame(self.id, payload))
+            self.responses_due -= 1
+
+    def fail(self, error: ClawtrioError) -> None:
+        """No response follows an error."""
+        if self.responses_due:
+            self.operator.wire.send_text(error_frame(self.id, error))
+            self.responses_due = 0
 
     @contextmanager
     def while_connected(self) -> Iterator[None]:
@@ -140,8 +155,11 @@ class Gateway:
         self.reports: list[Callable[[], Awaitable[Json]]] = []
         """What services add to the results of `health` and `status`."""
         self.previews: dict[str, tuple[object, dict[object, Json]]] = {}
-        """By session key: the version of its row, and what `sessions.list` read from its transcript then."""
+        """By session key: the version of its row and transcript, and what `sessions.list` read from them."""
         self.usage_lock = trio.Lock()
+        self.stopping = trio.Event()
+        self.open_exchanges = 0
+        """HTTP requests that are being answered."""
         self.announce = engine.nodes.everywhere("gateway event", self._announce)
         """`broadcast`, to the operators of every node. Not for the engine's events, which reach every node anyway."""
         devices.watchers.append(self.dismiss_removed)
@@ -160,7 +178,7 @@ class Gateway:
     def dismiss_removed(self) -> None:
         for operator in self.operators:
             if operator.device_id and not self.devices.paired(operator.device_id):
-                operator.wire.close(1008, "device removed")
+                operator.dismiss(1008, "device removed")
 
     def _announce(self, event: str, payload: Any) -> None:
         if event in self.events:

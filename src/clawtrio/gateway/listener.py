@@ -15,10 +15,11 @@ import h11
 import trio
 
 from clawtrio.config.resolved import Config
-from clawtrio.errors import ClawtrioError, ConfigError, InvalidRequest, Unavailable
+from clawtrio.errors import ClawtrioError, ConfigError, Unavailable
 from clawtrio.gateway.access import WrongSecret, is_loopback
-from clawtrio.gateway.front import MAX_HEAD_BYTES, READ_BYTES, Exchange, HttpError, Response
+from clawtrio.gateway.front import MAX_HEAD_BYTES, READ_BYTES, Exchange, HttpError, Response, error_response
 from clawtrio.gateway.hub import Gateway, HttpRoute
+from clawtrio.gateway.protocol import INTERNAL_ERROR
 from clawtrio.gateway.websocket import serve_websocket
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ MAX_CONNECTIONS: Final = 10_000
 MAX_CONNECTIONS_FROM_ELSEWHERE: Final = 256
 """For each address that is not this machine's."""
 LINGER_S: Final = 1
+_GONE: Final = (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError)
 
 
 @contextmanager
@@ -109,7 +111,7 @@ class Listener:
                 await raw.send_eof()
                 while await raw.receive_some(READ_BYTES):
                     pass
-        except* (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError):
+        except* _GONE:
             pass
         except* Exception:
             log.exception("A connection from %s failed", address)
@@ -131,16 +133,30 @@ class Listener:
                 if exchange.wants_websocket:
                     await serve_websocket(self._gateway, stream, exchange)
                     return
-                response = await self._route(exchange)
             except HttpError as error:
-                response = error.response
-            except ClawtrioError as error:
-                response = HttpError(400 if isinstance(error, InvalidRequest) else 503, str(error)).response
-            if response and not exchange.has_begun_response:
-                await exchange.respond(response)
+                await exchange.respond(error_response(error))
+            else:
+                await self._answer(exchange)
             if http.our_state is not h11.DONE or http.their_state is not h11.DONE:
                 return
             http.start_next_cycle()
+
+    async def _answer(self, exchange: Exchange) -> None:
+        self._gateway.open_exchanges += 1
+        try:
+            try:
+                response = await self._route(exchange)
+            except ClawtrioError as error:
+                response = error_response(error)
+            except _GONE:
+                raise
+            except Exception:
+                log.exception("A request from %s failed", exchange.peer.address)
+                response = error_response(HttpError(500, INTERNAL_ERROR))
+            if response and not exchange.has_begun_response:
+                await exchange.respond(response)
+        finally:
+            self._gateway.open_exchanges -= 1
 
     async def _route(self, exchange: Exchange) -> Response | None:
         routes = {route.verb: route for route in self._gateway.routes if _matches(route, exchange.path)}

@@ -115,7 +115,8 @@ async def _tick(gateway: Gateway) -> None:
 async def _say_goodbye(gateway: Gateway) -> None:
     gateway.broadcast("shutdown", {"reason": "gateway stopping"})
     for operator in gateway.operators:
-        operator.wire.close(1012, "gateway stopping")
+        operator.dismiss(1012, "gateway stopping")
+    gateway.stopping.set()
     with trio.move_on_after(GOODBYE_S):
-        while gateway.operators:  # noqa: ASYNC110 (once, and briefly)
+        while gateway.operators or gateway.open_exchanges:  # noqa: ASYNC110 (once, and briefly)
             await trio.sleep(0.002)

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Annotated, Any, Final, Literal
 
-import msgspec
 from msgspec import Meta, Raw, Struct
 
 from clawtrio.errors import ClawtrioError, InvalidRequest
-from clawtrio.jsontext import decode_json
+from clawtrio.transcript.lenient_json import encode
 
 VERSION: Final = 4
 MAX_FRAME_BYTES: Final = 25 * 2**20
 TICK_S: Final = 30
 OPENCLAW_TUI: Final = "openclaw-tui"
+CLOSING: Final = "CLOSING"
+"""In the details of the error that a request gets when the gateway closes its connection first."""
+INTERNAL_ERROR: Final = "An internal error ended this request. The gateway's log has the details."
 
 READ: Final = "operator.read"
 WRITE: Final = "operator.write"
@@ -61,7 +63,7 @@ def present(**fields: Any) -> Json:
 
 
 def response_frame(request_id: str, payload: object) -> bytes:
-    return msgspec.json.encode({"type": "res", "id": request_id, "ok": True, "payload": payload})
+    return encode({"type": "res", "id": request_id, "ok": True, "payload": payload})
 
 
 def error_frame(request_id: str, error: ClawtrioError) -> bytes:
@@ -72,15 +74,9 @@ def error_frame(request_id: str, error: ClawtrioError) -> bytes:
         shape = {"code": "INVALID_REQUEST", "message": message}
     else:
         shape = {"code": "UNAVAILABLE", "message": message, "retryable": True}
-    return msgspec.json.encode(present(type="res", id=request_id, ok=False, error=shape, payload=payload))
+    return encode(present(type="res", id=request_id, ok=False, error=shape, payload=payload))
 
 
 def open_event_frame(event: str, payload: object) -> bytes:
     """An event without its closing brace. All clients share these bytes, and each adds its own `seq`."""
-    try:
-        encoded = msgspec.json.encode(payload)
-    except UnicodeEncodeError:  # A user's own provider or tool may hand over half a character.
-        import json
-
-        encoded = msgspec.json.encode(decode_json(json.dumps(msgspec.to_builtins(payload))))
-    return b'{"type":"event","event":"%b","payload":%b' % (event.encode(), encoded)
+    return b'{"type":"event","event":"%b","payload":%b' % (event.encode(), encode(payload))

@@ -19,6 +19,7 @@ from clawtrio.gateway.front import READ_BYTES, Exchange
 from clawtrio.gateway.handshake import Connect, admit
 from clawtrio.gateway.hub import Call, Gateway, Operator
 from clawtrio.gateway.protocol import (
+    INTERNAL_ERROR,
     MAX_FRAME_BYTES,
     OPENCLAW_TUI,
     Refusal,
@@ -121,13 +122,14 @@ async def _take_requests(gateway: Gateway, operator: Operator, socket: WebSocket
     try:
         while True:
             message = await socket.get_message()
-            if operator.device_id and not gateway.devices.paired(operator.device_id):
-                operator.wire.close(1008, "device removed")
-                return
             if frame := _read_frame(operator, message):
+                operator.calls.add(call := Call(gateway, operator, frame.id))
+                if operator.device_id and not gateway.devices.paired(operator.device_id):
+                    operator.dismiss(1008, "device removed")
+                    return
                 # Trio starts tasks in any order. Waiting for each to begin keeps sends, aborts and resets in order.
                 begun = trio.Event()
-                gateway.nursery.start_soon(_handle, Call(gateway, operator, frame.id), frame, begun)
+                gateway.nursery.start_soon(_handle, call, frame, begun)
                 del message, frame  # An idle connection must not keep its last attachment alive.
                 await begun.wait()
     finally:
@@ -153,20 +155,18 @@ def _read_frame(operator: Operator, message: str | bytes) -> RequestFrame | None
 async def _handle(call: Call, frame: RequestFrame, begun: trio.Event) -> None:
     begun.set()
     operator, method = call.operator, call.gateway.methods.get(frame.method)
-    operator.open_calls += 1
     try:
         if method is None:
             raise InvalidRequest(f"unknown method: {frame.method[:100]}")
         operator.require(method.scope)
-        if operator.open_calls > MAX_OPEN_CALLS:
+        if len(operator.calls) > MAX_OPEN_CALLS:
             raise Unavailable(f"{MAX_OPEN_CALLS:,} requests of this connection are waiting for their responses.")
         if (payload := await method.handler(call, method.decode(bytes(frame.params)))) is not None:
             call.answer(payload)
     except ClawtrioError as error:
-        operator.wire.send_text(error_frame(call.id, error))
+        call.fail(error)
     except Exception:
         log.exception("The method %s failed", frame.method)
-        failure = Refusal("An internal error ended this request. The gateway's log has the details.", "UNAVAILABLE")
-        operator.wire.send_text(error_frame(call.id, failure))
+        call.fail(Refusal(INTERNAL_ERROR, "UNAVAILABLE"))
     finally:
-        operator.open_calls -= 1
+        operator.calls.remove(call)

@@ -132,7 +132,7 @@ async def send_to(call: Call, key: str, params: Message, more: Json | None = Non
         doomed = _abortable(call, key)
         response |= {"ok": True, "aborted": bool(doomed), "runIds": doomed}
     await acknowledge(call, turn, response)
-    if call.is_answered:
+    if not call.responses_due:
         return None
     return response | _result(await turn.outcome()) if turn.origin == "repeated" else response
 
@@ -164,7 +164,7 @@ async def send_to_session(call: Call, params: SessionSend) -> Json | None:
 
 async def agent(call: Call, params: AgentTurn) -> Json | None:
     """Answered twice: when the message is accepted, and when it has ended."""
-    engine, written = call.engine, params.session_key
+    engine, written, call.responses_due = call.engine, params.session_key, 2
     if params.session_id and not written:
         written = await key_by(engine, "sessionId", params.session_id)
     options = TurnOptions(
@@ -178,7 +178,7 @@ async def agent(call: Call, params: AgentTurn) -> Json | None:
     accepted_at = turn.message.accepted_at
     accepted = {"runId": turn.run_id, "sessionKey": turn.session_key, "status": "accepted", "acceptedAt": accepted_at}
     await acknowledge(call, turn, accepted)
-    if not call.is_answered:
+    if call.responses_due == 2:
         call.answer(accepted)
     with call.while_connected():
         outcome = await turn.outcome()

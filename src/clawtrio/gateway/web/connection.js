@@ -75,6 +75,7 @@ export class Connection {
       const call = this.#calls.get(frame.id);
       this.#calls.delete(frame.id);
       if (frame.ok) call?.resolve(frame.payload);
+      else if (frame.error.details?.code === "CLOSING") call?.reject(new Disconnected());
       else call?.reject(Object.assign(new Error(), frame.error));
     } else if (frame.event === "connect.challenge") {
       this.#greet(this.#socket, frame.payload);
