@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import trio
@@ -27,8 +28,26 @@ async def run(state_dir, *arguments):
     return done.returncode, done.stderr.decode()
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
-async def test_with_no_config_it_starts_explains_itself_and_stops(tmp_path, how):
+@pytest.fixture
+def on_hang_up():
+    """Sets what a new process inherits, whatever this one did."""
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield partial(signal.signal, signal.SIGHUP)
+    signal.signal(signal.SIGHUP, earlier)
+
+
+async def test_under_nohup_it_outlasts_its_terminal(tmp_path, on_hang_up):
+    on_hang_up(signal.SIG_IGN)
+    async with open_process(tmp_path, {}) as running:
+        running.process.send_signal(signal.SIGHUP)
+        await (await running.connect()).call("health")
+        running.process.terminate()
+        await running.process.wait()
+    assert "Stopping on SIGTERM" in (tmp_path / "gateway.log").read_text()
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+async def test_with_no_config_it_starts_explains_itself_and_stops(tmp_path, on_hang_up, how):
     async with open_process(tmp_path) as running:
         token = (tmp_path / "clawtrio/token").read_text().strip()
         client = await running.connect(auth={"token": token})

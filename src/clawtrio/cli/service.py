@@ -22,12 +22,15 @@ Description=clawtrio gateway
 [Service]
 ExecStart={command}
 {environment}
+SyslogIdentifier=clawtrio
 Restart=on-failure
 RestartSec=2
 # A wrong config does not mend itself.
 RestartPreventExitStatus={config_error}
 # The gateway stops its own tools, and leaves their turns to carry on at the next start.
 KillMode=mixed
+# A tool that runs out of memory must not take the gateway with it.
+OOMPolicy=continue
 
 [Install]
 WantedBy=default.target
@@ -60,6 +63,7 @@ def install(config: Config, force: bool, as_json: bool) -> None:
     path.write_bytes(unit)
     steps = ["systemctl --user daemon-reload", "systemctl --user enable --now clawtrio", "loginctl enable-linger"]
     words = "\n  ".join([f"Wrote {path}. To start it now and at every boot:", *steps])
+    words += f"\nIt does not see your shell's variables: put keys in {config.state_dir / '.env'}."
     print_result({"path": path, "next": steps}, as_json, words)
 
 

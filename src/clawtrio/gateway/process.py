@@ -24,9 +24,11 @@ log = logging.getLogger("clawtrio.gateway")
 
 
 async def serve(config: Config) -> None:
-    """Run until SIGTERM or SIGINT. Turns that have not ended by then carry on at the next start."""
+    """Run until a signal. Turns that have not ended by then carry on at the next start."""
     _allow_open_files(2 * MAX_CONNECTIONS)
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    # Tools are in sessions of their own, and would outlive a terminal that closes. `nohup` has the signal ignored.
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, *hang_up) as signals:
         async with open_gateway(config) as gateway:
             print("\n".join(first_lines(gateway, to_terminal=sys.stdout.isatty())), flush=True)
             gc.freeze()  # What exists now stays for good, and no collection need walk it again.
