@@ -1,10 +1,13 @@
 import json
 import signal
+from types import SimpleNamespace
 
+import pytest
 import trio
 
+from clawtrio.cli.chatting.conversation import Conversation
 from tests.support.commands import open_terminal, run_process
-from tests.support.gateway import open_process
+from tests.support.gateway import MAIN, open_process, open_served
 
 ESCAPE, CTRL_D, READY = "\x1b", "\x04", "fake/m"
 
@@ -73,6 +76,31 @@ async def test_history_the_queue_and_a_gateway_that_restarts(state, model, nurse
                 terminal.process.send_signal(signal.SIGTERM)
                 assert await terminal.exit_code() == 0
                 assert "Traceback" not in terminal.text
+
+
+@pytest.mark.parametrize("is_first_connection", [True, False])
+async def test_a_turn_that_ends_while_a_connection_catches_up_is_shown_once(state, is_first_connection):
+    async with open_served(state) as served:
+        served.model.otherwise, client = "the answer", await served.connect()
+        await client.call("sessions.subscribe")
+        await client.ask("the question", idempotencyKey="run")
+        history = await client.call("chat.history", sessionKey=MAIN)
+        turn = (await client.call("turns.get", runId="run"))["turn"]
+    shown = []
+    conversation = Conversation(
+        SimpleNamespace(line=lambda text, *_: shown.append(text), stream=shown.append, end_reply=list)
+    )
+    conversation.key = MAIN
+    if is_first_connection:
+        conversation.show_history(history)
+    else:
+        conversation.sent("run", "the question")
+    for run_id in conversation.catch_up(history):
+        conversation.ended(run_id, turn["outcome"])
+    for frame in client.frames:
+        if "event" in frame:
+            conversation.take(frame["event"], frame["payload"])
+    assert (shown, conversation.runs) == (["> the question", "the answer"], {})
 
 
 async def test_escape_stops_a_queued_turn_too(state, model):

@@ -24,7 +24,8 @@ def story(client, run_id):
     return [each.get("state") or each.get("data", {}).get("phase") or each.get("status") for each in payloads]
 
 
-async def test_a_plain_turn_is_five_frames_without_a_null_or_a_gap(serve):
+async def test_a_plain_turn_is_five_frames_without_a_null_or_a_gap(serve, monkeypatch):
+    monkeypatch.setattr("clawtrio.gateway.relay.delta_gap_s", lambda _: 60)  # However slowly the pieces come.
     client = await (await serve(model=ScriptedModel(["Good ", "morning"]))).connect(caps=["lean-events"])
     end = await client.ask("hello", "Main")
     assert (end["sessionKey"], shown(end)) == (MAIN, "Good morning")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import TYPE_CHECKING, Final
 
 from clawtrio.cli.output import one_line
@@ -22,25 +23,33 @@ class Conversation:
         """Those that have not ended, and what each is doing."""
         self.approvals: dict[str, Json] = {}
         self._shown: dict[str, str] = {}
-        self._own: dict[str, None] = {}
+        # Events from while a connection catches up are read afterwards, and may tell of what is on the screen by then.
+        self._echoed: deque[str] = deque(maxlen=MAX_REMEMBERED_RUNS)
+        self._ended: deque[str] = deque(maxlen=MAX_REMEMBERED_RUNS)
         self._waiting: set[str] = set()
         self._steering: set[str] = set()
 
     def show_history(self, history: Json) -> None:
-        rows = history["messages"]
+        rows, pending = history["messages"], {turn["runId"] for turn in history["pendingTurns"]}
         while history.get("inFlightRun") and rows and rows[-1].get("role") != "user":
             rows.pop()  # The running turn's reply holds these.
         if history["hasMore"]:
             self._screen.line(f"Earlier messages: clawtrio sessions show {self.key}")
+        asked: list[str] = []
         for message in rows:
             role, words = message.get("role"), message_words(message)
             if role == "user":
                 self._show_user(words)
+                asked.append(_run_id_of(message))
+                self._echoed.append(asked[-1])
             elif role == "assistant":
                 self._screen.stream(words)
                 self._screen.end_reply()
-                for name, arguments in tool_calls(message):
+                for name, arguments in (calls := tool_calls(message)):
                     self._screen.line(f"● {tool_line(name, arguments)}")
+                if not calls:
+                    self._ended += (run_id for run_id in asked if run_id not in pending)
+                    asked = []
             elif role == "compactionSummary":
                 self._screen.line("The messages before this point were summarised.")
 
@@ -58,12 +67,13 @@ class Conversation:
 
     def sent(self, run_id: str, text: str) -> None:
         self._show_user(text)
-        self.runs[run_id], self._own[run_id] = "Working", None
-        if len(self._own) > MAX_REMEMBERED_RUNS:
-            del self._own[next(iter(self._own))]
+        self.runs[run_id] = "Working"
+        self._echoed.append(run_id)
 
     def ended(self, run_id: str, outcome: Json) -> None:
         """For a run whose last event was missed."""
+        if run_id in self._ended:
+            return
         self._show_reply(run_id, outcome.get("text", ""))
         if outcome["status"] not in ("answered", "silent"):
             self._line_after_reply(f"The turn {outcome['status']}: {outcome.get('reason')}", "red")
@@ -73,6 +83,7 @@ class Conversation:
         if self._shown.pop(run_id, None):
             self._screen.end_reply()
         self.runs.pop(run_id, None)
+        self._ended.append(run_id)
         self._waiting.discard(run_id)
         self._steering.discard(run_id)
 
@@ -92,6 +103,8 @@ class Conversation:
             return
         elif event == "exec.approval.requested":
             self._ask(payload, is_new=payload["id"] not in self.approvals)
+        elif event in ("chat", "agent") and payload["runId"] in self._ended:
+            return
         elif event == "chat":
             self._take_chat(payload["runId"], payload)
         elif event == "agent":
@@ -99,8 +112,8 @@ class Conversation:
         elif event == "chat.side_result":
             self._screen.line(payload["text"], "red" if payload["isError"] else "italic")
         elif event == "session.message" and payload["message"].get("role") == "user":
-            run_id = payload["message"].get("idempotencyKey", "").removesuffix(":user") or payload.get("runId")
-            if run_id not in self._own:
+            run_id = _run_id_of(payload["message"]) or payload.get("runId")
+            if run_id not in self._echoed:
                 self._show_user(message_words(payload["message"]))
 
     def _take_chat(self, run_id: str, event: Json) -> None:
@@ -169,3 +182,7 @@ class Conversation:
         self.approvals[approval["id"]] = approval
         if is_new:
             self._screen.line(f"Approval needed:\n{exact(approval['request']['command'])}", "bold yellow")
+
+
+def _run_id_of(user_message: Json) -> str:
+    return str(user_message.get("idempotencyKey", "")).removesuffix(":user")
