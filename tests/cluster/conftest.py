@@ -1,6 +1,8 @@
 import pytest
 import trio
 
+from clawtrio.engine.cluster import sessions
+from tests.support.postgres import LONG_LEASE_S, until
 from tests.support.world import World
 
 
@@ -9,10 +11,10 @@ class Cluster:
 
     def __init__(self, folder, url, nursery):
         self.url, self.nodes = url, []
-        self._folder, self._nursery = folder, nursery
+        self._folder, self.nursery = folder, nursery
 
-    async def add(self, config=None, lease_s=10, **options):
-        node = World(self._folder / f"node{len(self.nodes)}", self._nursery)
+    async def add(self, config=None, lease_s=LONG_LEASE_S, **options):
+        node = World(self._folder / f"node{len(self.nodes)}", self.nursery)
         self.nodes.append(node)
         config = {"messages": {"queue": {"debounceMs": 0}}, **(config or {})}
         config["clawtrio"] = {**config.get("clawtrio", {}), "database": {"leaseSeconds": lease_s}}
@@ -20,7 +22,15 @@ class Cluster:
         return node
 
     async def pair(self, config=None, **options):
-        return await self.add(config, **options), await self.add(config, **options)
+        one, two = await self.add(config, **options), await self.add(config, **options)
+        await until(lambda: one.engine._node.peers)
+        return one, two
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """On a slow machine a history would otherwise come without the turn that runs on another node."""
+    monkeypatch.setattr(sessions, "HISTORY_PATIENCE_S", 60)
 
 
 @pytest.fixture

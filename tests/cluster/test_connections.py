@@ -13,13 +13,14 @@ import pytest
 import trio
 
 from clawtrio.errors import ConfigError, StorageError
-from tests.support.postgres import Cable, free_port, running_server, said, sql, until
+from clawtrio.storage.postgres import node
+from tests.support.postgres import LONG_LEASE_S, Cable, reserved_port, running_server, said, sql, until
 from tests.support.storage_kit import MAIN, State, message, say
 from tests.support.world import ended
 
 
-def through(url, folder, lease_s=10):
-    return State(folder).open(clawtrio={"database": {"url": url, "leaseSeconds": lease_s}})
+def through(url, folder):
+    return State(folder).open(clawtrio={"database": {"url": url, "leaseSeconds": LONG_LEASE_S}})
 
 
 async def test_a_write_whose_answer_is_lost_counts_once(tmp_path, database_url, nursery):
@@ -35,13 +36,15 @@ async def test_a_write_whose_answer_is_lost_counts_once(tmp_path, database_url, 
         assert (await storage.pending(), await storage.records.get("spend", "day")) == ([sent], {"counted": 1})
 
 
-async def test_connections_that_died_in_silence_are_not_waited_for(tmp_path, database_url, nursery):
+async def test_connections_that_died_in_silence_are_not_waited_for(tmp_path, database_url, nursery, monkeypatch):
+    monkeypatch.setattr(node, "_TICK", 0.001)
     cable = Cable(database_url)
-    async with through(await cable.lay(nursery), tmp_path, lease_s=4) as storage:
+    async with through(await cable.lay(nursery), tmp_path) as storage:
         async with trio.open_nursery() as filling:
             for number in range(8):
                 filling.start_soon(say, storage, f"{MAIN}{number}", "hello")
         async with storage.claim(MAIN) as claim:
+            monkeypatch.setattr(node, "_SILENCE", 0.01)
             cable.forget()
             await claim.commit({"label": "kept"})
         assert sql(database_url, "SELECT key FROM sessions WHERE body LIKE '%kept%'") == [(MAIN,)]
@@ -89,16 +92,16 @@ async def test_nodes_follow_a_failover_to_a_standby(cluster):
         await trio.to_thread.run_sync(standby.promote)
         assert (await ended(turn, 20)).text == "kept"
         assert said((await two.turn("two", key="else")).text) == "two"
-        for node in (one, two):
-            await node.stop()
+        for each in (one, two):
+            await each.stop()
 
 
 @contextmanager
 def pgbouncer(server, mode):
     if not (program := shutil.which("pgbouncer")):
         pytest.skip("There is no pgbouncer on the PATH.")
-    with tempfile.TemporaryDirectory() as name:
-        folder, port = Path(name), free_port()
+    with tempfile.TemporaryDirectory() as name, reserved_port() as port:
+        folder = Path(name)
         folder.chmod(0o755)
         (folder / "users").write_text('"clawtrio" ""\n')
         (folder / "ini").write_text(
@@ -130,5 +133,5 @@ async def test_a_pooler_serves_in_session_mode_and_is_refused_in_another(cluster
         one, two = await cluster.pair()
         turn, _ = await one.begin("one")
         assert await two.engine.abort(MAIN) == [turn.run_id]
-        for node in (one, two):
-            await node.stop()
+        for each in (one, two):
+            await each.stop()

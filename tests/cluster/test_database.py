@@ -19,7 +19,7 @@ from clawtrio.messages import Usage
 from clawtrio.storage.postgres import schema
 from clawtrio.storage.rows import RowQuery
 from clawtrio.storage.search.index import SearchIndex
-from tests.support.postgres import PASSWORD, sql, until
+from tests.support.postgres import LONG_LEASE_S, PASSWORD, sql, until
 from tests.support.storage_kit import MAIN, NOW, OTHER, State, context, message, outcome, say
 from tests.support.transcripts import reply
 
@@ -45,7 +45,7 @@ def cli(database_url, capsys, monkeypatch, tmp_path):
 
 
 def shared(state, url, **settings):
-    return state.open(clawtrio={"database": {"url": url}}, **settings)
+    return state.open(clawtrio={"database": {"url": url, "leaseSeconds": LONG_LEASE_S}}, **settings)
 
 
 def transcripts(state):

@@ -1,26 +1,33 @@
 """Nodes that leave, nodes that lose the database, and a database that goes away."""
 
-import msgspec
 import pytest
 import trio
 
 from clawtrio import events
 from clawtrio.envelope import Route
 from clawtrio.errors import Unavailable
-from clawtrio.storage.postgres.node import LeaseLost
+from clawtrio.storage.postgres import node as node_module
+from clawtrio.storage.postgres.node import LeaseLost, Term
 from clawtrio.testing import call
-from tests.support.postgres import Cable, said, sql, until
+from tests.support.postgres import Cable, said, sql, store_unannounced, until
 from tests.support.storage_kit import add, message
 from tests.support.world import MAIN, ended
 
-LEASE_S = 2
 FOLLOWUP = {"messages": {"queue": {"mode": "followup", "debounceMs": 0}}}
 CHAT = Route(channel="chat", to="7")
 
 
-async def on_cable(cluster, nursery, **options):
+async def on_cable(cluster, **options):
     cable = Cable(cluster.url)
-    return cable, await cluster.add(FOLLOWUP, database_url=await cable.lay(nursery), **options)
+    return cable, await cluster.add(FOLLOWUP, database_url=await cable.lay(cluster.nursery), **options)
+
+
+async def let_lapse(cluster, node):
+    """Skip to the end of a lease. A short one could lapse unasked on a slow machine."""
+    await trio.sleep(0.2)  # Time for the node to get stuck. No result depends on it.
+    term = node.engine._node.term
+    term.end_at(trio.current_time())
+    sql(cluster.url, "SELECT evict(%s)", term.node_id)
 
 
 async def roles(node):
@@ -46,18 +53,19 @@ async def test_a_node_that_stops_hands_its_sessions_over_at_once(cluster):
     )
 
 
-async def test_a_node_that_is_cut_off_loses_its_session_and_runs_no_tool(cluster, nursery):
+async def test_a_node_that_is_cut_off_loses_its_session_and_runs_no_tool(cluster):
     ran = []
 
     async def launch():
         """Has an effect."""
         ran.append(True)
 
-    cable, cut_off = await on_cable(cluster, nursery, lease_s=LEASE_S, tools=[launch])
-    other = await cluster.add(FOLLOWUP, lease_s=LEASE_S)
+    cable, cut_off = await on_cable(cluster, tools=[launch])
+    other = await cluster.add(FOLLOWUP)
     turn, held = await cut_off.begin("one")
     cable.stall()
     held.answer(call("launch"))  # Its commit is now on the way, and arrives when the cable is mended.
+    await let_lapse(cluster, cut_off)
     (await other.next_call()).answer("from the other")
     with pytest.raises(Unavailable):
         await cut_off.send("refused")
@@ -68,6 +76,16 @@ async def test_a_node_that_is_cut_off_loses_its_session_and_runs_no_tool(cluster
     cut_off.model.otherwise = other.model.otherwise = "again"
     assert (await cut_off.ask("two")).text == "again"
     assert (await roles(other), len(cut_off.seen(events.Ended, turn))) == (["user", "assistant"] * 2, 1)
+
+
+async def test_a_term_stops_its_work_when_it_is_not_renewed_and_never_resumes(autojump_clock):
+    term = Term(None, 1, until_s=8)
+    with term.scope():
+        await trio.sleep(1)
+        term.end_at(9)
+        await trio.sleep_forever()
+    term.end_at(20)
+    assert (trio.current_time(), term.is_over) == (9, True)
 
 
 async def test_the_database_refuses_a_node_that_believes_it_still_holds_a_lease(cluster):
@@ -104,34 +122,34 @@ async def test_a_record_is_read_again_when_its_writer_was_lost_before_it_could_t
     assert await until(lambda: read) == ["removed"]
 
 
-async def test_a_message_that_is_stored_long_after_its_send_was_refused_runs(cluster):
-    """No word of it comes, since the node that sent the statement holds the lease."""
-    node = await cluster.add(lease_s=LEASE_S)
-    await trio.sleep(0.3)
-    late = message("late")
-    take = "SELECT take(id, %s, true, 0, %s, %s) FROM nodes"
-    sql(cluster.url, take, MAIN, late.run_id, msgspec.json.encode(late))
-    assert said((await node.next_call(within_s=10)).news) == late.text
+async def test_a_message_that_is_stored_long_after_its_send_was_refused_runs(cluster, monkeypatch):
+    monkeypatch.setattr(node_module, "_TICK", 0.001)
+    node = await cluster.add()
+    await node.turn("The node has long been up.", key="else")
+    store_unannounced(cluster.url, late := message("late"))
+    assert said((await node.next_call()).news) == late.text
 
 
 async def test_a_request_to_a_node_that_has_gone_already_ends(cluster):
-    node = await cluster.add(lease_s=LEASE_S)
-    with trio.fail_after(10), pytest.raises(Unavailable, match="was lost"):
+    node = await cluster.add()
+    node.engine._node.lease_s = 0.1  # Too late for its term, but the request goes by it.
+    with pytest.raises(Unavailable, match="was lost"):
         await node.engine.nodes._requests.ask(999, "anything", ())
 
 
 async def test_an_abort_waits_for_the_lease_of_a_dead_node(cluster, nursery):
-    cable, dead = await on_cable(cluster, nursery, lease_s=LEASE_S)
-    other = await cluster.add(lease_s=LEASE_S)
+    cable, dead = await on_cable(cluster)
+    other = await cluster.add()
     turn, _ = await dead.begin("one")
     cable.stall()
+    nursery.start_soon(let_lapse, cluster, dead)
     assert await other.engine.abort(MAIN) == [turn.run_id]
     cable.mend()
     assert (await ended(turn)).status == "aborted"
 
 
-async def test_what_was_missed_in_a_lost_connection_is_caught_up(cluster, nursery):
-    cable, flaky = await on_cable(cluster, nursery)
+async def test_what_was_missed_in_a_lost_connection_is_caught_up(cluster):
+    cable, flaky = await on_cable(cluster)
     other = await cluster.add(FOLLOWUP)
     _, own_call = await flaky.begin("mine", "a")
     foreign, foreign_call = await other.begin("theirs", "b")
@@ -147,11 +165,10 @@ async def test_what_was_missed_in_a_lost_connection_is_caught_up(cluster, nurser
     flaky.model.otherwise = "heard"
     own_call.answer("the run went on")
     assert ((await ended(unheard)).text, own_call.hung_up.is_set()) == ("heard", False)
-    await flaky.stop()
 
 
 async def test_while_the_database_is_away_nothing_is_acknowledged(cluster, postgres):
-    one, two = await cluster.pair(FOLLOWUP, lease_s=60)
+    one, two = await cluster.pair(FOLLOWUP)
     turn, held = await one.begin("one")
     await trio.to_thread.run_sync(postgres.stop)
     try:

@@ -10,16 +10,17 @@ from clawtrio.channels.api import Channel, Incoming
 from clawtrio.channels.opening import open_channels
 from clawtrio.events import Ended
 from clawtrio.messages import Usage
-from clawtrio.testing import call
-from tests.support.gateway import PROXIED, Device, Refused, open_served, shown
-from tests.support.postgres import PASSWORD, said, sql, until
+from clawtrio.testing import ScriptedModel, call
+from tests.support.gateway import PROXIED, Device, Refused, merged, open_served, shown
+from tests.support.postgres import LONG_LEASE_S, PASSWORD, said, sql, until
 from tests.support.world import MAIN
 
 
 @pytest.fixture
 def serve(tmp_path, database_url):
-    def serve(name, config=None):
-        return open_served(tmp_path / name, config, environ={"CLAWTRIO_DATABASE_URL": database_url})
+    def serve(name, config=None, model=None):
+        config = merged({"clawtrio": {"database": {"leaseSeconds": LONG_LEASE_S}}}, config or {})
+        return open_served(tmp_path / name, config, model, environ={"CLAWTRIO_DATABASE_URL": database_url})
 
     return serve
 
@@ -134,14 +135,12 @@ async def test_a_job_fires_once_and_outlives_the_node_that_keeps_time(serve, nur
 
 async def test_a_heartbeat_fires_once(serve):
     beating = {"agents": {"defaults": {"heartbeat": {"every": "1s", "prompt": "Look around"}}}}
-    async with serve("one", beating) as one:
-        one.model.otherwise = "HEARTBEAT_OK"  # A beat can fall due while the other node starts.
-        async with serve("two", beating) as two:
-            two.model.otherwise = "HEARTBEAT_OK"
-            client = await two.connect()
-            await client.frame(lambda frame: frame.get("event") == "heartbeat", 2)
-            assert (await client.call("last-heartbeat"))["status"] == "ok-token"
-            seconds = [state.run_id[:-3] for state in await two.engine.turns.ended()]
+    model = ScriptedModel(otherwise="HEARTBEAT_OK")
+    async with serve("one", beating, model), serve("two", beating, model) as two:
+        client = await two.connect()
+        await client.frame(lambda frame: frame.get("event") == "heartbeat", 2)
+        assert (await client.call("last-heartbeat"))["status"] == "ok-token"
+        seconds = [state.run_id[:-3] for state in await two.engine.turns.ended()]
     assert len(seconds) == len(set(seconds)) > 1
 
 

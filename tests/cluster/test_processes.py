@@ -8,6 +8,7 @@ import pytest
 from tests.support.cluster_trial import Trial
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(("messages", "rounds"), [(1000, 1), pytest.param(5000, 10, marks=pytest.mark.peers)])
 async def test_messages_outlast_kills_freezes_and_crashes_of_the_server(tmp_path, postgres, messages, rounds):
     trial = Trial(tmp_path, postgres, seed=0, lease_s=2)

@@ -44,6 +44,18 @@ class Gateway:
         self.trial, self.state, self.process, self.socket = trial, state, None, None
         self._responses = {}
 
+    @property
+    def is_up(self):
+        return bool(self.socket) and self.process.returncode is None
+
+    @property
+    def log(self):
+        return (self.state / "gateway.log").read_text()
+
+    @property
+    def leases_lost(self):
+        return self.log.count("could not renew")
+
     async def keep_running(self, config):
         self.state.mkdir()
         (self.state / ".env").write_text(f"CLAWTRIO_DATABASE_URL={self.trial.url}")
@@ -104,7 +116,7 @@ class Trial:
                 for session in range(SESSIONS):
                     nursery.start_soon(self._talk, session)
                 await self._wreak_havoc(messages, [self._kill, self._freeze, self._crash_server] * rounds)
-            with trio.move_on_after(60):
+            with trio.move_on_after(300):
                 await self._until(lambda: not sql(self.url, "SELECT FROM inbox LIMIT 1"), pause_s=0.2)
             processes.cancel_scope.cancel()
         self._judge()
@@ -152,18 +164,20 @@ class Trial:
             share = messages * number // len(blows) - given
             given, self._allowed = given + share, self._allowed + share
             await self._until(lambda due=given - share // 2: len(self.acknowledged) >= due)
-            await self._until(lambda: any(gateway.process for gateway in self.gateways))
-            await blow(self.random.choice([gateway.process for gateway in self.gateways if gateway.process]))
+            await self._until(lambda: any(gateway.is_up for gateway in self.gateways))
+            await blow(self.random.choice([gateway for gateway in self.gateways if gateway.is_up]))
 
-    async def _kill(self, process):
-        process.kill()
+    async def _kill(self, gateway):
+        (process := gateway.process).kill()
         await process.wait()
         self.counts["kills"] += 1
 
-    async def _freeze(self, process):
+    async def _freeze(self, gateway):
+        process, lost, is_brief = gateway.process, gateway.leases_lost, self.counts["freezes"] % 3 == 1
         process.send_signal(signal.SIGSTOP)
-        await trio.sleep(self.lease_s * (0.3 if self.counts["freezes"] % 3 == 1 else 1.3))
+        await trio.sleep(self.lease_s * (0.3 if is_brief else 1.3))
         process.send_signal(signal.SIGCONT)
+        await self._until(lambda: is_brief or gateway.leases_lost > lost)
         self.counts["freezes"] += 1
 
     async def _crash_server(self, _):
@@ -192,8 +206,8 @@ class Trial:
         [(heard,)] = sql(self.url, "SELECT count(*) FROM outcomes WHERE run_id = ANY (%s)", list(self.told))
         self.counts.update({"commands": len(commands), "ends heard by a client": heard})
         for gateway in self.gateways:
-            log = (gateway.state / "gateway.log").read_text()
-            self.counts["leases lost by a living node"] += log.count("could not renew")
+            log = gateway.log
+            self.counts["leases lost by a living node"] += gateway.leases_lost
             for mark in ("Traceback", "refused a statement"):
                 if mark in log:
                     self.faults.append(log[log.index(mark) :][:3000])

@@ -14,10 +14,13 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import msgspec
 import pytest
 import trio
 
 PASSWORD = "s3cret-of-the-tests"
+LONG_LEASE_S = 100
+"""No slow machine lets it lapse."""
 
 
 def find_programs():
@@ -27,18 +30,22 @@ def find_programs():
     return Path(on_path).resolve().parent if on_path else debian[-1].parent if debian else None
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+@contextmanager
+def reserved_port():
+    """For a server that sets SO_REUSEADDR. While that is down, no other test is given its port."""
+    with socket.socket() as keeper:
+        keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        keeper.bind(("", 0))  # It never listens. BSD lets a server have one address of a port, but not the same.
+        yield keeper.getsockname()[1]
 
 
 class Server:
-    def __init__(self, folder, durable, standby_of=None):
+    def __init__(self, folder, port, durable, standby_of=None):
         self._folder, self._programs, self._numbers = folder, find_programs(), itertools.count()
         self._user = pwd.getpwnam("nobody") if os.getuid() == 0 else None  # The server refuses to run as root.
         if self._user:
             os.chown(folder, self._user.pw_uid, self._user.pw_gid)
-        self.port = free_port()
+        self.port = port
         if standby_of:
             self._run("pg_basebackup", "-d", standby_of.url("postgres", "postgres"), "-R", "-N", "-c", "fast")
         else:
@@ -90,10 +97,16 @@ def sql(url, statement, *values):
         return cursor.fetchall() if cursor.description is not None else None
 
 
+def store_unannounced(url, message):
+    """As a late statement of the only node would. It holds the lease then, so no word of the message goes out."""
+    take = "SELECT take(id, %s, true, 0, %s, %s) FROM nodes"
+    sql(url, take, message.session_key, message.run_id, msgspec.json.encode(message))
+
+
 @contextmanager
 def running_server(durable=False, standby_of=None):
-    with tempfile.TemporaryDirectory(prefix="clawtrio-postgres-") as folder:
-        server = Server(Path(folder), durable, standby_of)
+    with tempfile.TemporaryDirectory(prefix="clawtrio-postgres-") as folder, reserved_port() as port:
+        server = Server(Path(folder), port, durable, standby_of)
         server.start()
         try:
             if not standby_of:  # No superuser, so that nothing comes to depend on one.
@@ -115,7 +128,9 @@ def postgres():
 @pytest.fixture
 def database_url(postgres):
     """Of a database that has nothing of clawtrio's in it."""
-    sql(url := postgres.url("postgres"), "DROP SCHEMA IF EXISTS clawtrio CASCADE")
+    stragglers = "pg_stat_activity WHERE usename = user AND pid <> pg_backend_pid()"  # They could deadlock with DROP.
+    url = postgres.url("postgres")
+    sql(url, f"SELECT pg_terminate_backend(pid) FROM {stragglers}; DROP SCHEMA IF EXISTS clawtrio CASCADE")
     return url
 
 

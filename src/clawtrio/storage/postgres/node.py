@@ -19,6 +19,7 @@ log = logging.getLogger("clawtrio.cluster")
 _TICK: Final = 0.1
 _TRUSTED: Final = 0.8
 _LIFE: Final = 0.85
+_SILENCE: Final = 0.5  # After which a connection counts as lost.
 RETRY_S: Final = 0.1
 _GOODBYE_S: Final = 2
 
@@ -212,6 +213,6 @@ class Node:
             self.tell("nodes")
 
     async def _in_time(self, connection: Connection, statement: str, *values: Value) -> Rows:
-        with trio.move_on_after(self.lease_s / 2):
+        with trio.move_on_after(self.lease_s * _SILENCE):
             return await connection.run(statement, *values)
         raise Away("The database does not answer.")
