@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,12 @@ from clawtrio.storage.postgres.node import RETRY_S, LeaseLost, Node
 log = logging.getLogger("clawtrio.cluster")
 
 _MAX_CONFLICTS: Final = 100
+_PUT: Final = "SELECT WHERE put_record($1, $2, $3, $4, $5, false, NULL)"
+_CREATE: Final = "SELECT WHERE put_record($1, $2, $3, $4, $5, true, NULL)"
+_REPLACE: Final = """
+UPDATE records SET body = $4, stamp = $5
+WHERE kind = $2 AND id = $3 AND (body = $6 OR stamp = $5) AND fence($1) IS NOT NULL RETURNING true
+"""
 
 
 class PostgresRecords:
@@ -29,6 +36,7 @@ class PostgresRecords:
         self._watchers: dict[str, list[Callable[[], Awaitable[None]]]] = {}
         self._stale: set[str] = set()
         self._reloading: set[str] = set()
+        self._reloads: Counter[str] = Counter()
         self._some_stale = trio.Event()
         node.on("record", self._hear)
         for topic in ("gap", "nodes"):  # A node can be lost between a write and its word of it.
@@ -43,13 +51,14 @@ class PostgresRecords:
         return {record_id.decode(): msgspec.json.decode(body) for record_id, body in found}
 
     async def put(self, kind: str, record_id: str, value: Any) -> None:
-        await self._write(kind, record_id, None if value is None else encode_checked(value))
+        await self._write(_PUT, kind, record_id, None if value is None else encode_checked(value))
 
     async def update(self, kind: str, record_id: str, change: Callable[[Any | None], Any]) -> Any:
         for _ in range(_MAX_CONFLICTS):
             old = await self._body(kind, record_id)
             value = change(old and msgspec.json.decode(old))
-            if await self._write(kind, record_id, encode_checked(value), is_swap=True, old=old):
+            statement, expected = (_CREATE, ()) if old is None else (_REPLACE, (old,))
+            if await self._write(statement, kind, record_id, encode_checked(value), *expected):
                 return value
         raise StorageError(f"Other nodes keep changing the record {kind} {record_id}.")
 
@@ -70,6 +79,7 @@ class PostgresRecords:
                 except Exception:
                     log.exception("A watcher of records failed.")
             self._reloading = set()
+            self._reloads.update(kinds)
 
     def _hear(self, news: str) -> None:
         writer, _, kind = news.partition(" ")
@@ -85,18 +95,16 @@ class PostgresRecords:
         found = await self._patiently(partial(self._ask, query, kind, well_formed(record_id).encode()))
         return found[0][0] if found else None
 
-    async def _write(
-        self, kind: str, record_id: str, body: bytes | None, *, is_swap: bool = False, old: bytes | None = None
-    ) -> bool:
+    async def _write(self, statement: str, kind: str, record_id: str, body: bytes | None, *expected: bytes) -> bool:
         """It is fenced: a node that wakes from a freeze must not put back the old state of a job or a channel."""
-        values = (kind, well_formed(record_id).encode(), body, os.urandom(8), is_swap, old)
-        statement = "SELECT put_record($1, $2, $3, $4, $5, $6, $7)"
-        term = self._node.term
-        [(done,)] = await self._patiently(partial(term.attempt, statement, *values))
+        values = (kind, well_formed(record_id).encode(), body, os.urandom(8), *expected)
+        term, reloads = self._node.term, self._reloads[kind]
+        done = await self._patiently(partial(term.attempt, statement, *values))
         if done:
             with suppress(LeaseLost, StorageError):
                 await term.ask("SELECT announce($1)", f"record {term.node_id} {kind}")
-        if kind in self._reloading:  # What is being read may be from before this write, and would undo it in memory.
+        # Of a write and a reload that overlap, the one that ends last stays in memory, and it may have the older value.
+        if kind in self._reloading or self._reloads[kind] != reloads:
             self._mark(kind)
         return bool(done)
 
