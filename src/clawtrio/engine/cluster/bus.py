@@ -43,6 +43,7 @@ class Bus:
         self._arrive, self._arrived = trio.open_memory_channel[tuple[bool, str]](MAX_UNREAD_BATCHES)
         node.on("frames", lambda news: self._hear(False, news))
         node.on("parcel", lambda news: self._hear(True, news))
+        node.on("nodes", lambda _: self._forget_the_departed())
 
     def offer(self, name: str, function: Callable[..., None]) -> None:
         self._functions[name] = function, arguments_of(function)
@@ -81,6 +82,9 @@ class Bus:
             except trio.WouldBlock:
                 self.node.tell("gap")
 
+    def _forget_the_departed(self) -> None:
+        self._last_heard = {peer: last for peer, last in self._last_heard.items() if peer in self.node.peers}
+
     async def _fetch(self, parcel: int) -> bytes:
         for (body,) in await self.node.database.ask("SELECT body FROM parcels WHERE id = $1", parcel):
             return bytes(body)
@@ -88,9 +92,8 @@ class Bus:
 
     def _call_all(self, sender: int, batch: str | bytes) -> None:
         number, frames = _decode_batch(batch)
-        if number == self._last_heard.get(sender):  # It was sent again after a lost connection.
+        if number <= self._last_heard.get(sender, 0):  # It was sent again after a lost connection.
             return
-        self._last_heard = {peer: last for peer, last in self._last_heard.items() if peer in self.node.peers}
         self._last_heard[sender], self.sender = number, sender
         for name, to, arguments in frames:
             if to in (EVERYONE, self.node.term.node_id) and name in self._functions:

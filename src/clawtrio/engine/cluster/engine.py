@@ -109,8 +109,7 @@ class ClusterEngine(Engine):
     async def _serve_terms(self, task_status: trio.TaskStatus[None]) -> None:
         """The end of a term stops its sessions as a shutdown would, and the next begins as a start does."""
         busy, core = self._busy, self._core
-        for message in await core.storage.pending():
-            self._ledger.follow(structs.replace(message, images=()))
+        await self._ledger.follow_journal()
         self._bus.send("how do you stand")
         while True:
             term = await self._node.next_term()

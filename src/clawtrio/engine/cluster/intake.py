@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Final
 
@@ -46,6 +47,14 @@ class LeasedSessions(BusySessions):
         self._leases.unpin(key)
 
 
+@dataclass(slots=True)
+class Collection:
+    done: trio.Event = field(default_factory=trio.Event)
+    holder: int | None = None
+    """The node that has the session's lease."""
+    error: StorageError | None = None
+
+
 class ClusterIntake(Intake):
     def __init__(self, core: Core, busy: LeasedSessions, storage: PostgresStorage, ledger: ClusterLedger) -> None:
         super().__init__(core, busy, Sessions(core, busy))  # A command runs under its session's lease already.
@@ -57,11 +66,15 @@ class ClusterIntake(Intake):
         for topic in ("gap", "doubt"):
             self._node.on(topic, lambda _: self._doubt())
 
-    async def collect(self, session: Session) -> int:
-        """From the head of the session's line, take its lease and its messages. Returns the node that holds it."""
-        answer = await self._storage.leases.take(session.key)
-        await self._queue(session, answer)
-        return answer.holder
+    def send_for(self, key: str) -> Collection:
+        """Join a session's line to take its lease and its messages.
+
+        That has a task of its own: the journal gives a message once, so no caller may cancel it before all are queued.
+        """
+        session, collection = self._busy.wake(key), Collection()
+        self._to_collect.add(key)
+        session.spawn(partial(self._collect, session, session.line.join(), collection))
+        return collection
 
     async def recover(self) -> None:
         """Adopt the sessions that have messages and no node, or a lease here that nothing looks after."""
@@ -69,12 +82,12 @@ class ClusterIntake(Intake):
         try:
             for key in await self._storage.held_with_messages():
                 if is_in_doubt or key not in self._busy.by_key:
-                    self._send_for(key)
+                    self.send_for(key)
             tried: set[str] = set()
             while keys := set(await self._storage.unattended(ADOPTED_AT_ONCE)) - tried:
                 tried |= keys
-                for done in [self._send_for(key) for key in keys]:
-                    await done.wait()
+                for collection in [self.send_for(key) for key in keys]:
+                    await collection.done.wait()
         except Unavailable:
             self._is_in_doubt = True
 
@@ -118,6 +131,7 @@ class ClusterIntake(Intake):
             self._ledger.follow(turn.message)
 
     async def _queue(self, session: Session, answer: Answer) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()  # A node that is stopping would fail what another can run.
         turns = [self._ledger.take(message, is_inherited) for message, is_inherited in answer.mail]
         # Ending a command takes a write, during which a run would resume without the messages that had joined it.
         for turn in sorted(
@@ -134,23 +148,20 @@ class ClusterIntake(Intake):
         holder, _, key = news.partition(" ")
         if int(holder) == self._node.term.node_id and key not in self._to_collect:
             with suppress(Unavailable, InvalidRequest):
-                self._send_for(key)
+                self.send_for(key)
 
-    def _send_for(self, key: str) -> trio.Event:
-        session, done = self._busy.wake(key), trio.Event()
-        self._to_collect.add(key)
-        session.spawn(partial(self._collect_in_turn, session, session.line.join(), done))
-        return done
-
-    async def _collect_in_turn(self, session: Session, place: Place, done: trio.Event) -> None:
+    async def _collect(self, session: Session, place: Place, collection: Collection) -> None:
         try:
             async with place:
                 self._to_collect.discard(session.key)
-                with suppress(StorageError):  # The storage has voiced its doubt.
-                    await self.collect(session)
+                answer = await self._storage.leases.take(session.key)
+                await self._queue(session, answer)
+                collection.holder = answer.holder
+        except StorageError as error:  # The storage has voiced its doubt.
+            collection.error = error
         finally:
             self._to_collect.discard(session.key)
-            done.set()
+            collection.done.set()
 
     def _doubt(self) -> None:
         """Word of a message for one of this node's sessions may not have come."""

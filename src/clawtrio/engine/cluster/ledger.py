@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Final
 
@@ -17,9 +17,10 @@ from clawtrio.engine.intake import check_same_session
 from clawtrio.engine.ledger import Ledger, Listener
 from clawtrio.engine.turn import Turn
 from clawtrio.engine.turns import TurnState, state_of
-from clawtrio.envelope import Inbound
+from clawtrio.envelope import Inbound, Outcome, Outgoing
 from clawtrio.errors import InvalidRequest, Unavailable
 from clawtrio.events import Accepted, ApprovalAsked, Ended, Event
+from clawtrio.storage.postgres.node import LeaseLost
 from clawtrio.storage.postgres.storage import PostgresStorage
 
 REMEMBERED_ENDS: Final = 20_000
@@ -54,6 +55,17 @@ class ClusterLedger(Ledger):
             self._note_end(event.run_id)
         super().publish(event)
 
+    async def store(self, outcomes: Sequence[Outcome]) -> list[Outgoing]:
+        outbox = await super().store(outcomes)
+        if outcomes[0].run_id in self.unwritten and self._shared.node.term.is_over:
+            raise LeaseLost  # It will never be written, and the message goes on to another outcome.
+        return outbox
+
+    async def follow_journal(self) -> None:
+        for message in await self._shared.pending():
+            if self._is_foreign(message.run_id):  # Word of its end can be quicker than the database.
+                self.follow(structs.replace(message, images=()))
+
     def take(self, message: Inbound, is_inherited: bool) -> Turn:
         """Make a message one of this node's."""
         self._bus.send("taken", structs.replace(message, images=()), is_inherited)
@@ -67,6 +79,7 @@ class ClusterLedger(Ledger):
         """Take note of a message that is in the journal, wherever it will run."""
         key, run_id = message.session_key, message.run_id
         self._refuse_namesake(run_id, key)
+        self._ended.pop(run_id, None)  # An id is free again once its outcome has expired.
         turn = self.open.setdefault(run_id, Turn(message))
         if starts_over or not turn.is_accepted:
             self._forget(turn)
@@ -121,6 +134,8 @@ class ClusterLedger(Ledger):
         if not self._is_foreign(event.run_id):
             return
         self._refuse_namesake(event.run_id, event.session_key)
+        if (turn := self.open.get(event.run_id)) and not turn.is_accepted and not isinstance(event, Ended):
+            self.follow(turn.message)  # It runs, so an earlier send has journaled it.
         if state := self.elsewhere.get(event.session_key, {}).get(event.run_id):
             self.elsewhere[event.session_key][event.run_id] = _after(state, event)
         if isinstance(event, ApprovalAsked):
@@ -129,7 +144,7 @@ class ClusterLedger(Ledger):
             self.approvals.pop(event.approval_id, None)
         elif isinstance(event, Ended):
             self._note_end(event.run_id)
-            if turn := self.open.get(event.run_id):
+            if turn:
                 self._forget(turn)
         self._relay(event)
 

@@ -51,12 +51,13 @@ class Router:
         name = f"session {work.__name__}"
 
         async def attempt(key: str, *arguments: Any, may_ask: bool = True) -> T:
-            session = self._busy.wake(key)
+            collection, session = self._intake.send_for(key), self._busy.by_key[key]
             place = session.line.join()
 
             async def run() -> T:
                 async with place:
-                    holder = await self._intake.collect(session)
+                    if (holder := collection.holder) is None:
+                        raise collection.error or Moved(key)
                     do: Callable[..., Awaitable[T]] = work
                     if holder != self._node.term.node_id:
                         if not may_ask:
