@@ -89,7 +89,7 @@ async def turn_costs(folder, server):
     print(f"{log_bytes:,.0f} bytes of WAL, {disk_bytes:,.0f} bytes of tables")
 
 
-async def keep_busy(gateway, name, sessions):
+async def keep_busy(gateway, name, sessions, is_lean):
     """One connection that has a message under way in each of its sessions."""
     socket, numbers = await gateway.websocket(), itertools.count()
 
@@ -99,7 +99,8 @@ async def keep_busy(gateway, name, sessions):
         )
 
     client = {"id": "cli", "mode": "cli", "version": "1", "platform": "linux"}
-    await call("connect", minProtocol=4, maxProtocol=4, scopes=["operator.admin"], client=client, auth={"token": TOKEN})
+    wishes = {"scopes": ["operator.admin"], "caps": ["lean-events"] if is_lean else []}
+    await call("connect", minProtocol=4, maxProtocol=4, client=client, auth={"token": TOKEN}, **wishes)
     while frame := json.loads(await socket.get_message()):
         if frame.get("id") == "0":
             for session in range(sessions):
@@ -108,7 +109,7 @@ async def keep_busy(gateway, name, sessions):
             await call("chat.send", sessionKey=event["sessionKey"], message=TEXT)
 
 
-async def throughput(folder, server, nodes, width, seconds):
+async def throughput(folder, server, nodes, width, options):
     async def answer(call):
         model.calls.clear()
         await trio.sleep(1)
@@ -127,10 +128,10 @@ async def throughput(folder, server, nodes, width, seconds):
             gateways.append(await stack.enter_async_context(open_process(state, merged(model.config(), settings))))
         async with trio.open_nursery() as nursery:
             for number, gateway in enumerate(gateways):
-                nursery.start_soon(keep_busy, gateway, f"node{number}", 2 * width)
+                nursery.start_soon(keep_busy, gateway, f"node{number}", 2 * width, options.lean)
             await trio.sleep(3.5)
             before = await trio.to_thread.run_sync(progress)
-            await trio.sleep(seconds)
+            await trio.sleep(options.seconds)
             after = await trio.to_thread.run_sync(progress)
             nursery.cancel_scope.cancel()
     turns, took_s, server_s, nodes_s = (late - early for early, late in zip(before, after, strict=True))
@@ -181,7 +182,7 @@ async def measure(folder, server, options):
     for width in options.widths:
         alone = None
         for nodes in (1, 2, 4):
-            rate, server_ms, nodes_ms = await throughput(folder, server, nodes, width, options.seconds)
+            rate, server_ms, nodes_ms = await throughput(folder, server, nodes, width, options)
             alone = alone or rate
             print(f"lane of {width}, {nodes} nodes: {rate:.1f} turns/s, {rate / alone:.2f} times;", end=" ")
             print(f"CPU a turn: server {server_ms:.2f} ms, all nodes {nodes_ms:.2f} ms")
@@ -191,6 +192,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--widths", type=int, nargs="*", default=[16, 128], help="of each node's main lane")
     parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--lean", action="store_true", help="each node's client does without the assistant stream")
     parser.add_argument("--ceiling-only", action="store_true", help="only what the server alone can take")
     with tempfile.TemporaryDirectory() as folder, running_server(durable=True) as server:
         trio.run(measure, Path(folder), server, parser.parse_args())
