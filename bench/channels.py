@@ -75,15 +75,6 @@ class Meter(trio.abc.Instrument):
         print(f"  {name:34}{1000 * cpu_s / count:9.1f}{1000 * wall_s / count:9.1f}{1000 * self._longest_s:9.1f}")
 
 
-def add_people(fake):
-    """More senders, with ids in the form of the service's own."""
-    ann, her_chat = fake.users["ann"], fake.chats["ann"]
-    fake.users, fake.chats = dict(fake.users), dict(fake.chats)
-    for number in range(CHATS):
-        fake.users[f"p{number}"] = f"{ann}{number}"
-        fake.chats[f"p{number}"] = type(her_chat)(f"{her_chat}{number:03}") if her_chat != ann else f"{ann}{number}"
-
-
 def reply_to(request):
     content = request.messages[-1].content
     text = content if isinstance(content, str) else content[0].text
@@ -105,7 +96,7 @@ async def answered(fake, people, text="Hello", **options):
 async def measure_service(service, folder):
     fake = service()
     fake.folder, fake.PAGE = folder, 100
-    add_people(fake)
+    fake.add_people(CHATS)
     scene = Scene(fake, folder / "state")
     config = {"messages": {"queue": {"mode": "followup", "cap": 1000}}}
     async with open_plain_nursery() as nursery:

@@ -103,6 +103,10 @@ class Fake:
         self.shown, self.typing, self.violations, self.said = [], [], [], []
         self.faults = deque()
         """For each of the next writes, None or the kind of its refusal."""
+        self.reads, self.read_faults = [], deque()
+        """The time and chat of each call for history, and the refusals of the next ones."""
+        self.unreadable = {}
+        """The kind of refusal for all of a chat's history. "slow" is no answer until it is taken out."""
         self.uploads = []
         """The chat, name and content of each file from the bot, and whether it is in the thread."""
         self.acknowledged = set()
@@ -110,7 +114,7 @@ class Fake:
         self.sends = 0
         self.gateway = None
         self._numbers = itertools.count(100)
-        self._not_before_s = 0
+        self._not_before_s = self._no_read_before_s = 0
         self._connections = set()
         self._news = trio.Event()
 
@@ -177,6 +181,26 @@ class Fake:
         if fault := self.faults.popleft() if self.faults else None:
             self._not_before_s = trio.current_time() + RETRY_AFTER_S * (fault == "limited") - 0.001
             raise Refusal(fault)
+
+    async def read(self, chat_id, most, within_s):
+        """A call for history, of which the service takes only so many."""
+        now_s, chat = trio.current_time(), self.name_of(chat_id) if chat_id in self.chats.values() else chat_id
+        self.reads.append((now_s, chat))
+        assert now_s >= self._no_read_before_s, "a rate limit was not honoured"
+        assert sum(at_s > now_s - within_s for at_s, _ in self.reads) <= most, "history is read too fast"
+        await self.wait_for(lambda: self.unreadable.get(chat) != "slow")
+        if fault := self.read_faults.popleft() if self.read_faults else self.unreadable.get(chat):
+            self._no_read_before_s = now_s + RETRY_AFTER_S * (fault == "limited") - 0.001
+            raise Refusal(fault)
+
+    def add_people(self, count):
+        """More senders, with ids in the form of the service's own. Returns their names."""
+        ann, her_chat = self.users["ann"], self.chats["ann"]
+        self.users, self.chats = dict(self.users), dict(self.chats)
+        for number in range(count):
+            user = self.users[f"p{number}"] = f"{ann}{number}"
+            self.chats[f"p{number}"] = user if her_chat == ann else type(her_chat)(f"{her_chat}{number:03}")
+        return [f"p{number}" for number in range(count)]
 
     def post(self, chat_id, text, **looks):
         self.write(text)

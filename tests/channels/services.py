@@ -12,6 +12,7 @@ from pathlib import Path
 from types import MappingProxyType as Fixed
 
 import trio
+from trio_websocket import ConnectionClosed
 
 from tests.channels.fake import RETRY_AFTER_S, Fake, Refusal, cut, units, utf8_bytes
 
@@ -143,6 +144,10 @@ class Telegram(Fake):
         return {"bold": found.get("bold", []), "code": found.get("pre", []), "links": found.get("text_link", [])}
 
 
+def _is_broadcast(event):
+    return event.get("subtype") == "thread_broadcast"
+
+
 class Slack(Fake):
     name, limit, kind, has_typing = "slack", 4000, "channel", False
     users = Fixed({"owner": "U0OWNER", "ann": "U0ANN", "bob": "U0BOB"})
@@ -172,6 +177,10 @@ class Slack(Fake):
         for kind in [message] + [{"type": "app_mention"}] * said.mention:
             self._emit({**event, **kind}, said.number)
 
+    def forget_events(self):
+        """As after a long downtime."""
+        self.unacknowledged.clear()
+
     def _emit(self, event, number=None):
         self.unacknowledged[f"envelope-{next(self._numbers)}"] = number, {"team_id": "T0HOME", "event": event}
         self.wake()
@@ -180,15 +189,23 @@ class Slack(Fake):
         assert path in self.tickets, "a URL is for one connection"
         self.tickets.remove(path)
         await socket.send_message(json.dumps({"type": "hello"}))
-        while True:
-            await self.wait_for(lambda: self.unacknowledged)
-            envelope_id, (number, payload) = next(iter(self.unacknowledged.items()))
-            await socket.send_message(
-                json.dumps({"type": "events_api", "envelope_id": envelope_id, "payload": payload})
-            )
-            assert json.loads(await socket.get_message()) == {"envelope_id": envelope_id}
-            self.unacknowledged.pop(envelope_id, None)
-            self.acknowledged.add(number)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._dispatch, socket)
+            with suppress(ConnectionClosed):
+                while True:
+                    (envelope_id,) = json.loads(await socket.get_message()).values()
+                    self.acknowledged.add(self.unacknowledged.pop(envelope_id, [None])[0])
+            nursery.cancel_scope.cancel()
+
+    async def _dispatch(self, socket):
+        """An event does not wait for the acknowledgement of the one before it."""
+        sent = set()
+        with suppress(ConnectionClosed):
+            while True:
+                await self.wait_for(lambda: self.unacknowledged.keys() - sent)
+                sent.add(envelope_id := next(each for each in self.unacknowledged if each not in sent))
+                envelope = {"envelope_id": envelope_id, "payload": self.unacknowledged[envelope_id][1]}
+                await socket.send_message(json.dumps({"type": "events_api", **envelope}))
 
     def refuse(self, kind):
         if kind == "limited":
@@ -212,6 +229,7 @@ class Slack(Fake):
         if method == "users.info":
             return 200, {"ok": True, "user": {"real_name": request.query["user"][2:].title()}}
         if method in ("conversations.history", "conversations.replies"):
+            await self.read(request.query["channel"], 50, within_s=60)
             return 200, {"ok": True, **self._page(request.query, method.endswith("replies"))}
         if method == "files.getUploadURLExternal":
             self.slots[slot := f"/upload/{next(self._numbers)}"] = (
@@ -225,12 +243,12 @@ class Slack(Fake):
     def _page(self, query, is_thread):
         """A chat comes newest first and without its threads, and a thread oldest first behind its parent."""
         assert int(query["limit"]) < 1000
-        self.write("A rate limit holds for reading too.")
         wanted = query["channel"], query["ts"] if is_thread else None
         found = [
             {name: value for name, value in event.items() if not name.startswith("channel")}
             for event in self.history
-            if (event["channel"], event.get("thread_ts")) == wanted and event["ts"] > query["oldest"]
+            if event["ts"] > query["oldest"]
+            and (event["channel"], event.get("thread_ts") if is_thread or not _is_broadcast(event) else None) == wanted
         ]
         parent = {
             "type": "message",
@@ -304,6 +322,9 @@ class Discord(Fake):
             message["attachments"] = [{"filename": said.file[0], "content_type": said.file[1], "url": url}]
         self.history.append({name: value for name, value in message.items() if name not in ("guild_id", "member")})
         self._emit("MESSAGE_CREATE", message)
+
+    def forget_events(self):
+        self.session = None
 
     def _emit(self, kind, data):
         self.events.append({"op": 0, "t": kind, "s": len(self.events) + 1, "d": data})
@@ -381,6 +402,7 @@ class Discord(Fake):
             case "GET", "channels", chat, "messages":
                 after, limit = int(request.query["after"]), int(request.query["limit"])
                 assert limit <= 100
+                await self.read(chat, 50, within_s=1)
                 later = [each for each in self.history if each["channel_id"] == chat and int(each["id"]) > after]
                 return 200, later[:limit][::-1]
             case "GET", "channels", chat if chat not in (self.chats["group"], self.THREAD):
@@ -437,6 +459,10 @@ class WhatsApp(Fake):
     can_edit = has_groups = has_threads = False
     users = chats = Fixed({**NUMBERS, "bob": "US.13491208655302741918"})  # Bob's username hides his number.
     NUMBER_ID, SECRET = "106540352242922", "app-secret-0123456789"
+    MEDIA = (
+        r"text/plain|image/(jpeg|png|webp)|video/(mp4|3gpp)|audio/(aac|amr|mp4|mpeg|ogg)"
+        r"|application/(pdf|msword|vnd\.ms-(excel|powerpoint)|vnd\.openxmlformats-officedocument\..*)"
+    )
 
     async def start(self, nursery):
         await super().start(nursery)
@@ -481,8 +507,9 @@ class WhatsApp(Fake):
 
     def refuse(self, kind):
         known = {"limited": (400, 131056), "down": (500, 131000), "gone": (400, 131030)}
-        status, code = known.get(kind, (400, kind))
-        return status, {"error": {"message": f"(#{code}) Not sent", "type": "OAuthException", "code": code}}
+        status, code = known.get(kind, (400, 100 if kind == "transient" else kind))
+        error = {"message": f"(#{code}) Not sent", "type": "OAuthException", "code": code}
+        return status, {"error": {**error, "is_transient": kind == "transient"}}
 
     async def answer(self, request):
         if request.headers["authorization"] != f"Bearer {self.token}":
@@ -498,6 +525,8 @@ class WhatsApp(Fake):
             case "POST", "v26.0", self.NUMBER_ID, "media":
                 fields = request.form
                 assert (fields["messaging_product"], fields["type"]) == ("whatsapp", fields["file"][1])
+                if not re.fullmatch(self.MEDIA, fields["type"]):
+                    raise Refusal(100)
                 self.media[media := str(next(self._numbers))] = fields["file"]
                 return 200, {"id": media}
         params = request.json
@@ -510,7 +539,9 @@ class WhatsApp(Fake):
         assert ("to" in params) == to.startswith("+"), "a user id goes under `recipient`, and a number under `to`"
         if params["type"] != "text":
             name, mime_type, data = self.media[params[params["type"]]["id"]]
-            assert mime_type in ("image/jpeg", "image/png") or params["document"]["filename"] == name
+            kind, fields = mime_type.partition("/")[0], params[params["type"]]
+            assert params["type"] == (kind if kind in ("image", "audio", "video") else "document")
+            assert fields.get("filename") == (name if params["type"] == "document" else None)
             return 200, {"messages": [{"id": f"wamid.{self.post_file(to, name, data)}"}]}
         text = params["text"]["body"]
         return 200, {"messages": [{"id": f"wamid.{self.post(to, text, **marked(text))}"}]}
@@ -527,6 +558,9 @@ class Signal(Fake):
     def __init__(self):
         super().__init__()
         self.envelopes = []
+        """Those that Signal's servers still have."""
+        self.received, self.run = [], 1
+        """What this run of the daemon has taken from them. `run` is None for a release whose events have no ids."""
 
     def settings(self):
         return {"account": self.BOT, "httpUrl": self.url}
@@ -548,15 +582,28 @@ class Signal(Fake):
         self.envelopes += [{**source, "typingMessage": {}}, {**source, "timestamp": said.number, "dataMessage": data}]
         self.wake()
 
-    async def _events(self):
+    async def _events(self, last_id):
         """As with `--receive-mode on-connection`, messages wait while nobody listens."""
         self.reader = reader = object()
+        run, _, number = (last_id or "").partition("-")
+        seen = len(self.received) if not (last_id and self.run) else int(number) if run == str(self.run) else 0
         while self.reader is reader:
             yield b":\n"
-            if self.envelopes and self.gateway:
-                news, self.envelopes = [{"envelope": each, "account": self.BOT} for each in self.envelopes], []
-                yield "".join(f"event:receive\ndata:{json.dumps(each)}\n\n" for each in news).encode()
+            if self.gateway:
+                self.receive()
+            news, seen = list(enumerate(self.received, 1))[seen:], len(self.received)
+            if news:
+                yield "".join(self._event(*each) for each in news).encode()
             await self.wait_for(lambda: self.envelopes and self.gateway, 15)
+
+    def receive(self):
+        """The daemon also does so for a listener whose death it has not noticed."""
+        self.received += self.envelopes
+        self.envelopes = []
+
+    def _event(self, number, envelope):
+        event = f"event:receive\ndata:{json.dumps({'envelope': envelope, 'account': self.BOT})}\n\n"
+        return f"id:{self.run}-{number}\n{event}" if self.run else event
 
     def refuse(self, kind):
         code, cause = {
@@ -571,7 +618,7 @@ class Signal(Fake):
     async def answer(self, request):
         if request.path == "/api/v1/events":
             assert request.query["account"] == self.BOT
-            return 200, self._events(), ("content-type", "text/event-stream")
+            return 200, self._events(request.headers.get("last-event-id")), ("content-type", "text/event-stream")
         call = request.json
         params, result = call["params"], {}
         assert (request.path, call["jsonrpc"], params["account"]) == ("/api/v1/rpc", "2.0", self.BOT)

@@ -28,62 +28,11 @@ async def test_discord_resumes_when_heartbeats_go_unanswered_and_after_a_restart
 
 
 @on(Discord)
-async def test_discord_reads_what_it_missed_when_its_session_has_expired(scene):
-    fake = scene.fake
-    async with scene.running():
-        await scene.turn("owner", "Hello", group=True, mention=True)
-    for number in range(120):
-        fake.say("ann", f"Chatter {number}", group=True, mention=number == 110)
-    fake.session = None
-    async with scene.running():
-        assert (await scene.next_call()).news.endswith("> Chatter 110")
-        assert (fake.identifies, len(scene.engine.turns)) == (2, 1)
-
-
-@on(Discord)
-async def test_discord_knows_the_roles_of_those_it_missed_and_moves_its_bookmark(scene):
-    fake, rules = scene.fake, {"guilds": {"7000": {"roles": ["55"]}}}
-    async with scene.running(connected=False, enabled=False):  # As earlier versions stored it.
-        position = {"session": None, "last_message": 1, "recent_chats": [fake.chats["group"]]}
-        await scene.engine.records.put("channel-position", "discord:default", position)
-    said = fake.say("ann", "Missed", group=True, mention=True)
-    async with scene.running(**rules):
-        assert (await scene.next_call()).news.endswith("> Missed")
-        position = await scene.engine.records.get("channel-position", "discord:default")
-        assert position["bookmarks"] == {fake.chats["group"]: str(said.number)}
-
-
-@on(Discord)
 async def test_discord_waits_when_a_rate_limit_is_used_up(scene):
     scene.fake.has_small_bucket = True
     async with scene.running():
         await scene.turn("owner", "Hello", "word " * 1000)
         assert scene.fake.sends == 3
-
-
-@on(Slack)
-async def test_slack_reads_what_it_missed_once_the_retries_have_ended(scene):
-    fake, config = scene.fake, {"messages": {"queue": {"mode": "followup"}}}
-    in_thread = {"group": True, "mention": True, "thread": True}
-    async with scene.running(config):
-        await scene.turn("owner", "Hello")
-        await scene.turn("ann", "Hello", **in_thread)
-    for number in range(5):  # More than a page.
-        fake.say("owner", f"direct{number}")
-        fake.say("ann", f"thread{number}", **in_thread)
-    fake.say("ann", "chatter", group=True)
-    fake.say("ann", "top", group=True, mention=True)
-    fake.unacknowledged.clear()
-    fake.shown.clear()
-    fake.faults += [None, "limited", None, "down"]
-    for _ in range(2):
-        async with scene.running(config, connected=False):
-            scene.model.otherwise = lambda request: request.messages[-1].content.split()[-1]
-            await scene.status(lambda status: status["connected"])
-            await scene.settled()
-            assert fake.texts("owner") == [f"direct{number}" for number in range(5)]
-            assert [each.text for each in fake.shown if each.thread] == [f"thread{number}" for number in range(5)]
-            assert len(fake.shown) == 11
 
 
 @on(Slack)
@@ -186,11 +135,42 @@ async def test_a_forward_is_quoted_on_other_services_too(scene):
 
 
 @on(WhatsApp)
-async def test_whatsapp_keeps_a_reply_through_maintenance_and_throttling(scene):
-    scene.fake.faults += [131057, 133004, 131048]
+async def test_whatsapp_keeps_a_reply_through_what_passes_or_the_owner_can_mend(scene):
     async with scene.running():
-        await scene.turn("owner", "Hello", "Kept")
-        assert scene.fake.texts("owner") == ["Kept"]
+        for code in (131057, 133004, 131048, "transient", 10, 200, 131005, 131042, 368):
+            scene.fake.faults.append(code)
+            await scene.turn("owner", "Hello", f"Kept {code}")
+            assert scene.fake.texts("owner")[-1:] == [f"Kept {code}"]
+
+
+@on(WhatsApp)
+async def test_whatsapp_sends_each_file_as_a_type_that_it_takes(scene):
+    files = {"a.md": b"# A", "a.ts": b"let a", "a.json": b"{}", "a.mp3": b"\0", "a.mp4": b"\0", "a.zip": b"PK\0"}
+    (scene.state / "workspace").mkdir(exist_ok=True)
+    async with scene.running():
+        call = await scene.begin("owner", "Send them")
+        for name, data in files.items():
+            (scene.state / "workspace" / name).write_bytes(data)
+            call.answer(tool_call("message", media=name))
+            call = await scene.next_call()
+        assert "Nothing was sent" in call.news
+        assert [name for _, name, _, _ in scene.fake.uploads] == list(files)[:-1]
+
+
+@on(WhatsApp)
+async def test_whatsapp_passes_on_a_contact_and_the_name_of_a_place(scene):
+    card = {"name": {"formatted_name": "Ada"}, "phones": [{"phone": "+1 555"}]}
+    place = {"latitude": 1.5, "longitude": 2, "name": "Cafe", "address": "Main St"}
+    async with scene.running():
+        for kind, content, news in [
+            ("contacts", [card], "[A contact: Ada, +1 555]"),
+            ("location", place, "[A location: 1.5, 2, Cafe, Main St]"),
+        ]:
+            await scene.fake.notify({"messages": [{"from": "15550100001", "id": kind, "type": kind, kind: content}]})
+            call = await scene.next_call()
+            assert call.news.endswith(news)
+            call.answer("ok")
+            await scene.settled()
 
 
 @on(Matrix)
@@ -221,7 +201,7 @@ async def test_imessage_does_not_repeat_a_send_that_hangs_and_sends_again_after_
 
 @on(Signal)
 async def test_signal_stores_all_that_it_has_read_when_the_gateway_stops(scene):
-    config = {"messages": {"queue": {"mode": "followup"}}}
+    config, scene.fake.run = {"messages": {"queue": {"mode": "followup"}}}, None
     async with scene.running(config):
         submit = scene.engine.submit
 

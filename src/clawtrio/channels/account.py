@@ -38,7 +38,7 @@ class Account:
 
     def __init__(self, engine: Engine, name: str, account_id: str, settings: AccountSettings) -> None:
         self.name, self.id, self.settings = name, account_id, settings
-        self.config, self.http = engine.config, engine.models.http
+        self.config, self.http, self.records = engine.config, engine.models.http, engine.records
         self.pairing = Pairing(engine, name, account_id)
         self._engine = engine
         self._intake: Intake | None = None
@@ -110,7 +110,7 @@ class Account:
         try:
             async with open_plain_nursery() as nursery:
                 name = f"{self.name}:{self.id}"
-                inbox = Inbox(self._engine.records, name, partial(self._take, inbox=None), nursery)
+                inbox = Inbox(self.records, name, partial(self._take, inbox=None), nursery)
                 await inbox.load()
                 self._inbox = inbox
                 nursery.start_soon(self._stay_connected)
@@ -195,10 +195,10 @@ class Account:
             log.warning("Skipped an event of %s that could not be read: %s", self.name, self.explain(error))
 
     async def recall(self) -> Any:
-        return await self._engine.records.get(_POSITIONS, f"{self.name}:{self.id}")
+        return await self.records.get(_POSITIONS, f"{self.name}:{self.id}")
 
     async def remember(self, position: object) -> None:
-        await self._engine.records.put(_POSITIONS, f"{self.name}:{self.id}", position)
+        await self.records.put(_POSITIONS, f"{self.name}:{self.id}", position)
 
 
 def _read_token(folder: Path, path: str) -> str:

@@ -19,6 +19,7 @@ from clawtrio.config.resolved import Config
 from clawtrio.envelope import Route
 from clawtrio.errors import DeliveryError
 from clawtrio.http import HttpClient
+from clawtrio.storage.api import Records
 
 
 class File(Struct, frozen=True):
@@ -97,6 +98,7 @@ class Link(Protocol):
     settings: AccountSettings
     config: Config
     http: HttpClient
+    records: Records
 
     def require(self, key: str, value: str | None, variable: str | None = None) -> str:
         """A setting's value, else that of an environment variable. Raises `ConfigError` if there is neither."""

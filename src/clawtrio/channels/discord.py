@@ -6,6 +6,7 @@ import random
 import re
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
@@ -15,11 +16,11 @@ from msgspec import Struct
 from clawtrio import __version__
 from clawtrio.channels import markup, recent, web
 from clawtrio.channels.api import Channel, File, Incoming, Link, Part, Upload
+from clawtrio.channels.bookmarks import Bookmarks
 from clawtrio.channels.websocket import SocketClosed, open_socket
 from clawtrio.envelope import Route
 from clawtrio.errors import DeliveryError
 from clawtrio.jsontext import decode_json
-from clawtrio.nursery import open_plain_nursery
 
 if TYPE_CHECKING:
     from trio_websocket import WebSocketConnection
@@ -30,7 +31,7 @@ MAX_BACKLOG: Final = 1000
 MAX_RESUMES: Final = 5
 MAX_BUCKETS: Final = 1000
 MAX_BUCKET_WAIT_S: Final = 60
-MAX_PAGES: Final = 10
+HISTORY_EVERY_S: Final = 0.2  # Discord allows 50 calls a second, but bans at 10,000 refusals in ten minutes.
 PAGE_MESSAGES: Final = 100
 _SESSION_GONE: Final = (4007, 4009)
 _SETUP_FAULTS: Final = {
@@ -55,10 +56,12 @@ class _Session(Struct):
 
 class _Position(Struct, omit_defaults=True):
     session: _Session | None = None
+    is_behind: bool = False
+    """Whether what was said before the session began has yet to be read from history."""
     bookmarks: dict[str, str] = {}
     last_message: int = 0
     recent_chats: list[str] = []
-    """With `last_message`, the bookmarks of earlier versions."""
+    """These three are where earlier versions kept their bookmarks."""
 
 
 class Discord(Channel):
@@ -78,14 +81,14 @@ class Discord(Channel):
         )
         self._refills_s: dict[tuple[str, str], float] = {}
         """When each rate limit that has been used up allows calls again."""
+        self._bookmarks = Bookmarks(link, self.name, self._read_missed, HISTORY_EVERY_S)
         self._at = _Position()
         self._resumes = 0
         self._me = ""
 
     async def listen(self) -> None:
         if not self._me:
-            at = msgspec.convert(await self.link.recall() or {}, _Position)
-            self._at = _Position(at.session, at.bookmarks or dict.fromkeys(at.recent_chats, str(at.last_message)))
+            await self._recall()
             self._me = (await self._call("GET", "users/@me"))["id"]
         gateway = (await self._call("GET", "gateway/bot"))["url"]
         self._resumes += 1  # Counted only while Discord can be reached, so that an outage does not cost the session.
@@ -130,8 +133,17 @@ class Discord(Channel):
     def normal_id(self, written: str) -> str:
         return written.removeprefix("user:").strip("<@!>")
 
+    async def _recall(self) -> None:
+        at = msgspec.convert(await self.link.recall() or {}, _Position)
+        self._at = _Position(at.session, at.is_behind)
+        async with self._bookmarks.opened():
+            for chat, message_id in (at.bookmarks or dict.fromkeys(at.recent_chats, str(at.last_message))).items():
+                await self._bookmarks.note(chat, message_id, is_answered=True)
+            if at.is_behind:
+                self._bookmarks.fall_behind()
+
     async def _converse(self, socket: WebSocketConnection) -> None:
-        """Events are dealt with in a task of their own, so that catching up does not hold up the heartbeat."""
+        """Events are dealt with in a task of their own, so that a slow disk does not hold up the heartbeat."""
         with web.reaching(self._root, web.TIMEOUT_S):
             interval_s = decode_json(await socket.get_message())["d"]["heartbeat_interval"] / 1000
         if session := self._at.session:
@@ -140,11 +152,14 @@ class Discord(Channel):
             properties = {"os": sys.platform, "browser": "clawtrio", "device": "clawtrio"}
             await _say(socket, IDENTIFY, {"token": self._token, "intents": INTENTS, "properties": properties})
         backlog, events = trio.open_memory_channel[dict[str, Any]](MAX_BACKLOG)
-        async with open_plain_nursery() as nursery:
+        async with self._bookmarks.opened() as nursery:
             nursery.start_soon(self._pump, socket, interval_s, backlog)
             async for frame in events:
                 if frame["op"] == DISPATCH:
                     await self._dispatch(frame["t"], frame["d"], frame["s"])
+                    if frame["t"] in ("READY", "RESUMED"):
+                        nursery.start_soon(self._catch_up)
+                        self.link.connected()
                     continue
                 if frame["op"] == INVALID_SESSION and not frame["d"]:
                     self._at.session = None
@@ -174,43 +189,50 @@ class Discord(Channel):
                     return
 
     async def _dispatch(self, kind: str, data: Any, seq: int) -> None:
-        self._resumes, worth_storing = 0, kind == "READY"
-        if kind == "READY":
-            await self._catch_up()
-            self._at.session = _Session(data["session_id"], data["resume_gateway_url"], seq)
-        if kind in ("READY", "RESUMED"):
-            self.link.connected()
-        if kind in ("CHANNEL_UPDATE", "THREAD_UPDATE"):
+        self._resumes = 0
+        if kind == "READY":  # A new session replays nothing.
+            self._bookmarks.fall_behind()
+            self._at = _Position(_Session(data["session_id"], data["resume_gateway_url"], seq), is_behind=True)
+            await self.link.remember(self._at)
+        elif kind in ("CHANNEL_UPDATE", "THREAD_UPDATE"):
             self._chats.forget(data["id"])
         elif kind == "MESSAGE_CREATE":
-            worth_storing = await self._take(data)
-        if self._at.session:
+            await self._bookmarks.in_order(data.get("channel_id"), partial(self._take_live, data, seq))
+        self._reach(seq)
+
+    def _reach(self, seq: int) -> None:
+        """Never past a message that waits for its chat's history, which only memory holds."""
+        if self._at.session and not self._bookmarks.is_holding:
             self._at.session.seq = seq or self._at.session.seq
-        if worth_storing:
+
+    async def _take_live(self, raw: dict[str, Any], seq: int) -> None:
+        if await self._take(raw):
+            self._reach(seq)
             await self.link.remember(self._at)
 
     async def _take(self, raw: dict[str, Any]) -> bool:
         with self.link.skipping_malformed():
             is_taken = bool((message := await self._read(raw)) and await self.link.receive(message))
-            recent.bookmark(self._at.bookmarks, raw["channel_id"], raw["id"], is_taken)
+            await self._bookmarks.note(raw["channel_id"], raw["id"], is_taken)
             return is_taken
         return False
 
     async def _catch_up(self) -> None:
-        """A new session replays nothing, so the chats that were last talked in are read instead."""
-        members = recent.Lookups(self._member)
-        for chat_id, after in list(self._at.bookmarks.items()):
-            with suppress(LookupError):
-                server = (await self._chats.get(chat_id)).get("guild_id")
-                for _ in range(MAX_PAGES):
-                    page = await self._ask(f"channels/{chat_id}/messages?after={after}&limit={PAGE_MESSAGES}")
-                    for raw in sorted(page, key=lambda raw: int(raw["id"])):
-                        # Unlike an event, history does not tell a sender's roles, which may be what lets them in.
-                        member = await members.get(f"guilds/{server}/members/{raw['author']['id']}") if server else {}
-                        await self._take({**raw, "guild_id": server, "member": member})
-                        after = raw["id"]
-                    if len(page) < PAGE_MESSAGES:
-                        break
+        if self._at.is_behind:
+            await self._bookmarks.catch_up()
+            self._at.is_behind = False
+            await self.link.remember(self._at)
+
+    async def _read_missed(self, chat: str, after: str) -> tuple[str, bool]:
+        paced, path = self._bookmarks.paced, f"channels/{chat}/messages?after={after}&limit={PAGE_MESSAGES}"
+        page = sorted(await paced(partial(self._call, "GET", path)), key=lambda raw: int(raw["id"]))
+        members = recent.Lookups(lambda member: paced(partial(self._member, member)))
+        for raw in page:
+            # Unlike an event, history does not tell a sender's roles, which may be what lets them in.
+            server = (await self._chats.get(chat)).get("guild_id")
+            member = await members.get(f"guilds/{server}/members/{raw['author']['id']}") if server else {}
+            await self._take({**raw, "guild_id": server, "member": member})
+        return page[-1]["id"] if page else after, len(page) == PAGE_MESSAGES
 
     async def _member(self, path: str) -> Any:
         with suppress(LookupError):  # They have left the server.

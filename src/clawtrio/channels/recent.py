@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from decimal import Decimal
 from typing import Any, Final, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 MAX_LOOKUPS: Final = 2000
-MAX_BOOKMARKS: Final = 50
 
 
 def keep(entries: dict[K, V], key: K, value: V, most: int) -> None:
@@ -19,15 +17,6 @@ def keep(entries: dict[K, V], key: K, value: V, most: int) -> None:
     entries[key] = value
     if len(entries) > most:
         del entries[next(iter(entries))]
-
-
-def bookmark(bookmarks: dict[str, str], chat: str, message_id: str, is_answered: bool) -> None:
-    """Note how far a chat has been read, by ids that are numbers and grow. Only an answer adds a chat."""
-    latest = max(message_id, bookmarks.get(chat, "0"), key=Decimal)
-    if is_answered:
-        keep(bookmarks, chat, latest, MAX_BOOKMARKS)
-    elif chat in bookmarks:
-        bookmarks[chat] = latest
 
 
 class Lookups:

@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 from typing import Any, Final
 from urllib.parse import urlencode
 
+import msgspec
 import trio
 
 from clawtrio.channels import markup, web
@@ -48,9 +49,11 @@ class Signal(Channel):
 
     async def listen(self) -> None:
         url, parser = f"{self._root}/api/v1/events?{urlencode({'account': self._account})}", EventParser()
+        last_id = await self.link.recall()  # The daemon first repeats the later events that it still has in memory.
+        headers = {"last-event-id": last_id} if last_id else {}
         async with AsyncExitStack() as stack:
             with web.reaching(url, QUIET_S):
-                response = await stack.enter_async_context(self.link.http.stream("GET", url))
+                response = await stack.enter_async_context(self.link.http.stream("GET", url, headers=headers))
             if response.status != 200:
                 raise DeliveryError(f"signal-cli gives no events for {self._account} (HTTP {response.status})")
             self.link.connected()
@@ -60,10 +63,13 @@ class Signal(Channel):
                 if not chunk:
                     raise DeliveryError("signal-cli has closed the connection")
                 messages: deque[Incoming] = deque()
-                for event in parser.feed(chunk):
+                for event in (events := parser.feed(chunk)):
                     with self.link.skipping_malformed():
                         messages += filter(None, [self._read(decode_json(event.data).get("envelope", {}))])
+                is_worth_storing = bool(messages) or not last_id  # To get a receipt again does no harm.
                 await self._hand_over(messages)
+                if is_worth_storing and events and (last_id := events[-1].id):
+                    await self.link.remember(last_id)
 
     async def send(self, route: Route, part: Part, key: str) -> str:
         styles = [f"{span.start}:{span.length}:{_STYLES[span.style]}" for span in part.spans]
@@ -73,11 +79,9 @@ class Signal(Channel):
 
     async def send_file(self, route: Route, file: Upload) -> None:
         """As data, since the daemon may not see the gateway's files."""
-        pieces = [f"data:{file.mime_type};filename={file.name};base64,"]
-        for at in range(0, len(file.data), SLICE_BYTES):
-            pieces.append(base64.b64encode(file.data[at : at + SLICE_BYTES]).decode())
-            await trio.lowlevel.checkpoint()
-        await self._call("send", {**_target(route), "attachments": ["".join(pieces)]}, web.FILE_TIMEOUT_S)
+        attachment = f"data:{file.mime_type};filename={file.name};base64,"
+        request = self._request("send", {**_target(route), "attachments": [attachment]})
+        await self._post(await trio.to_thread.run_sync(_ending_in, request, file.data))
 
     async def typing(self, route: Route) -> None:
         await self._call("sendTyping", _target(route))
@@ -104,7 +108,7 @@ class Signal(Channel):
         return f"group:{name}" if name.endswith("=") and not name.startswith("group:") else phone_number(name)
 
     async def _hand_over(self, messages: deque[Incoming]) -> None:
-        """The daemon never gives a message twice, so what has been read is stored even if the gateway is stopping."""
+        """An older daemon repeats nothing, so what has been read is stored even if the gateway is stopping."""
         try:
             await self._store(messages)
         except trio.Cancelled:
@@ -154,9 +158,14 @@ class Signal(Channel):
             title=group.get("groupName"),
         )
 
-    async def _call(self, method: str, params: dict[str, Any], within_s: float = web.TIMEOUT_S) -> Any:
-        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": {"account": self._account, **params}}
-        answer = await web.call(self.link.http, "POST", f"{self._root}/api/v1/rpc", request, within_s=within_s)
+    async def _call(self, method: str, params: dict[str, Any]) -> Any:
+        return await self._post(self._request(method, params))
+
+    def _request(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        return {"jsonrpc": "2.0", "id": 1, "method": method, "params": {"account": self._account, **params}}
+
+    async def _post(self, request: object) -> Any:
+        answer = await web.call(self.link.http, "POST", f"{self._root}/api/v1/rpc", request)
         if "result" in answer.json:
             return answer.json["result"]
         error = answer.json.get("error", {})
@@ -165,6 +174,13 @@ class Signal(Channel):
         is_limited = code == _RATE_LIMIT or "RATE_LIMIT_FAILURE" in details
         is_final = code in (_USER_ERROR, _UNTRUSTED_KEY) and "NETWORK_FAILURE" not in details
         raise answer.refusal(error.get("message"), 60 if is_limited else None, is_final and not is_limited)
+
+
+def _ending_in(request: dict[str, Any], data: bytes) -> web.Content:
+    """The request with `data` added to its last string. Joining bytes releases the GIL, unlike encoding JSON."""
+    head, quote, tail = msgspec.json.encode(request).rpartition(b'"')
+    pieces = [base64.b64encode(data[at : at + SLICE_BYTES]) for at in range(0, len(data), SLICE_BYTES)]
+    return web.Content("application/json", b"".join([head, *pieces, quote, tail]))
 
 
 def _target(route: Route) -> dict[str, Any]:

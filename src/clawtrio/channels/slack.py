@@ -14,6 +14,7 @@ import trio
 
 from clawtrio.channels import markup, recent, web
 from clawtrio.channels.api import Channel, File, Incoming, Link, Part, Upload
+from clawtrio.channels.bookmarks import Bookmarks
 from clawtrio.channels.websocket import open_socket
 from clawtrio.envelope import Route
 from clawtrio.errors import DeliveryError
@@ -23,9 +24,9 @@ if TYPE_CHECKING:
     from trio_websocket import WebSocketConnection
 
 QUIET_S: Final = 30
-MAX_PAGES: Final = 20
+HISTORY_EVERY_S: Final = 1.25  # Slack allows 50 calls a minute.
 PAGE_MESSAGES: Final = 200
-MAX_WAITS: Final = 3
+MAX_BATCH: Final = 4000
 _DOMAINS: Final = ("slack.com",)
 _MARKS: Final = {"bold": "*", "italic": "_", "strike": "~", "code": "`", "pre": "```"}
 _SUBTYPES_WITH_WORDS: Final = (None, "file_share", "thread_broadcast", "me_message")
@@ -50,29 +51,31 @@ class Slack(Channel):
         self._root = (link.settings.api_root or "https://slack.com/api").rstrip("/")
         self._users = recent.Lookups(partial(self._name_of, "users.info", "user"))
         self._chats = recent.Lookups(partial(self._name_of, "conversations.info", "channel"))
-        self._bookmarks: dict[str, str] = {}
-        """By the kind and id of a chat, and perhaps a thread in it, with spaces between them."""
+        self._bookmarks = Bookmarks(link, self.name, self._read_missed, HISTORY_EVERY_S)
         self._me = self._team = ""
 
     async def listen(self) -> None:
-        self._bookmarks = await self.link.recall() or {}
         identity = await self._call("auth.test", {})
         self._me, self._team = identity["user_id"], identity["team_id"]
         url = (await self._call("apps.connections.open", {}, self._app_token))["url"]
-        async with open_socket(url, self.link.config.environ) as socket:
+        async with open_socket(url, self.link.config.environ) as socket, self._bookmarks.opened() as nursery:
+            if earlier := await self.link.recall():  # Where earlier versions kept their bookmarks.
+                for place, ts in earlier.items():
+                    await self._bookmarks.note(place, ts, is_answered=True)
+                await self.link.remember(None)
+            self._bookmarks.fall_behind()  # Slack retries an event for a few minutes only.
             while (envelope := await _next_envelope(socket))["type"] != "disconnect":
-                is_taken = False
+                message = None
                 if envelope["type"] == "hello":
-                    await self._catch_up()
+                    nursery.start_soon(self._bookmarks.catch_up)
                     self.link.connected()
                 elif envelope["type"] == "events_api":
                     with self.link.skipping_malformed():
-                        is_taken = await self._take(envelope["payload"]["event"], envelope["payload"].get("team_id"))
-                if "envelope_id" in envelope:
-                    await socket.send_message(msgspec.json.encode({"envelope_id": envelope["envelope_id"]}).decode())
-                if is_taken:
-                    await self.link.remember(self._bookmarks)
-            await self.link.remember(self._bookmarks)
+                        message = await self._read(envelope["payload"]["event"], envelope["payload"].get("team_id"))
+                if message:
+                    await self._bookmarks.in_order(_place(message), partial(self._take_live, message, socket, envelope))
+                else:
+                    await _acknowledge(socket, envelope)
 
     async def send(self, route: Route, part: Part, key: str) -> str:
         params = {"channel": _chat(route), "text": part.text, "unfurl_links": False, "unfurl_media": False}
@@ -111,51 +114,44 @@ class Slack(Channel):
     def normal_id(self, written: str) -> str:
         return written.removeprefix("user:").strip("<@>")
 
-    async def _take(self, event: dict[str, Any], team: str | None) -> bool:
-        if not (message := await self._read(event, team)):
-            return False
+    async def _take_live(self, message: Incoming, socket: WebSocketConnection, envelope: dict[str, Any]) -> None:
+        with self.link.skipping_malformed():
+            await self._take(message)
+        await _acknowledge(socket, envelope)
+
+    async def _take(self, message: Incoming) -> None:
         is_taken, chat = await self.link.receive(message), f"{message.kind} {message.chat}"
         if message.thread and is_taken and chat not in self._bookmarks:
-            recent.bookmark(self._bookmarks, chat, message.id, is_taken)
-        recent.bookmark(self._bookmarks, f"{chat} {message.thread}" if message.thread else chat, message.id, is_taken)
-        return is_taken
+            await self._bookmarks.note(chat, message.id, is_taken)
+        await self._bookmarks.note(_place(message), message.id, is_taken)
 
-    async def _catch_up(self) -> None:
-        """Slack retries an event for a few minutes only, so the chats that were last talked in are read."""
-        # Threads first: a reply that is also sent to its channel moves its thread's bookmark.
-        for place, since in sorted(self._bookmarks.items(), key=lambda mark: -mark[0].count(" ")):
-            kind, chat, *thread = place.split()
-            where = {"channel": chat, "channel_type": "mpim" if kind == "group" else kind}
-            for event in await self._history(chat, thread[0] if thread else None, since):
-                with self.link.skipping_malformed():
-                    if event.get("thread_ts") == event["ts"]:  # It has had replies since, but is not in their thread.
-                        del event["thread_ts"]
-                    await self._take(event | where, self._team)
-                    recent.bookmark(self._bookmarks, place, event["ts"], is_answered=False)
-            if self._bookmarks.get(place) != since:
-                await self.link.remember(self._bookmarks)
+    async def _read_missed(self, place: str, since: str) -> tuple[str, bool]:
+        kind, chat, *thread = place.split()
+        where = {"channel": chat, "channel_type": "mpim" if kind == "group" else kind}
+        events = await self._history(chat, thread[0] if thread else None, since)
+        for event in events:
+            await trio.lowlevel.checkpoint()
+            with self.link.skipping_malformed():
+                if event.get("thread_ts") == event["ts"]:  # It has had replies since, but is not in their thread.
+                    del event["thread_ts"]
+                message = await self._read(event | where, self._team)
+                # A reply that was also sent to the channel has its turn in its thread.
+                if message and (_place(message) == place or not self._bookmarks.is_behind(_place(message))):
+                    await self._take(message)
+        return events[-1]["ts"] if events else since, len(events) == MAX_BATCH
 
     async def _history(self, chat: str, thread: str | None, since: str) -> list[dict[str, Any]]:
-        """Oldest first. Nothing for a chat that is gone, or that the app may not read."""
+        """The oldest messages after `since`. A chat's pages come newest first, so all of them are asked for."""
         method = "conversations.replies" if thread else "conversations.history"
+        ask = partial(self._ask, method, channel=chat, ts=thread, oldest=since, limit=PAGE_MESSAGES)
         found: list[dict[str, Any]] = []
-        cursor, waits = None, 0
-        for _ in range(MAX_PAGES):
-            try:
-                page = await self._ask(
-                    method, channel=chat, ts=thread, oldest=since, limit=PAGE_MESSAGES, cursor=cursor
-                )
-            except DeliveryError as error:
-                if error.permanent:
-                    break
-                if not error.retry_after_s or (waits := waits + 1) > MAX_WAITS:
-                    raise
-                await trio.sleep(error.retry_after_s)
-                continue
+        cursor = None
+        while True:
+            page = await self._bookmarks.paced(partial(ask, cursor=cursor))
             found += (event for event in page["messages"] if event["ts"] != thread)
+            found = sorted(found, key=lambda event: Decimal(event["ts"]))[:MAX_BATCH]
             if not (cursor := page.get("response_metadata", {}).get("next_cursor")):
-                break
-        return sorted(found, key=lambda event: Decimal(event["ts"]))
+                return found
 
     async def _read(self, event: dict[str, Any], team: str | None) -> Incoming | None:
         """A mention may come as both kinds of event. They have one `ts`, so it is answered once."""
@@ -205,6 +201,11 @@ class Slack(Channel):
         return answer.json
 
 
+def _place(message: Incoming) -> str:
+    """What a bookmark is for: the kind and id of a chat, and perhaps a thread in it."""
+    return " ".join(filter(None, (message.kind, message.chat, message.thread)))
+
+
 def _chat(route: Route) -> str:
     return re.sub("^(slack:)?(channel:|user:)?", "", route.to or "")
 
@@ -216,6 +217,11 @@ def _thread(route: Route) -> dict[str, str]:
 def _plain_link(found: re.Match[str]) -> str:
     address, label = found.groups()
     return address if not label or address.endswith(label) else f"{label} ({address})"
+
+
+async def _acknowledge(socket: WebSocketConnection, envelope: dict[str, Any]) -> None:
+    if "envelope_id" in envelope:
+        await socket.send_message(msgspec.json.encode({"envelope_id": envelope["envelope_id"]}).decode())
 
 
 async def _next_envelope(socket: WebSocketConnection) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Final
 from urllib.parse import parse_qsl
 
 import trio
+from msgspec import structs
 
 from clawtrio.channels import markup, recent, web
 from clawtrio.channels.access import phone_number
@@ -17,13 +18,19 @@ from clawtrio.jsontext import decode_json
 
 CHECK_EVERY_S: Final = 300
 MAX_RECENT_CHATS: Final = 1000
-MAX_IMAGE_BYTES: Final = 5_000_000
 _MARKS: Final = {"bold": "*", "italic": "_", "strike": "~", "code": "`", "pre": "```"}
 _USER_ID: Final = re.compile(r"[A-Za-z]{2}\.")  # It stands in for the number of someone who has a username.
 _FILE_KINDS: Final = ("image", "sticker", "document", "audio", "video")
-# The API answers most of these with 400, but they pass: rate limits, its own faults, and an expired token.
+_MAX_MEDIA_BYTES: Final = {"image": 5_000_000, "audio": 16_000_000, "video": 16_000_000}
+_OWN_TYPES: Final = (
+    r"image/(jpeg|png|webp)|audio/(aac|amr|mp4|mpeg|ogg)|video/(mp4|3gpp)|application/(pdf|msword|vnd\.(ms-|openxml).*)"
+)
+# The API answers these with 4xx, but a reply is kept: they pass, or the owner can mend them.
 _RATE_LIMITS_S: Final = {4: 60, 80007: 60, 130429: 5, 131048: 300, 131056: 6}
-_PASSING: Final = (*_RATE_LIMITS_S, 1, 2, 131000, 131016, 131057, 133004, 0, 190)
+_OWN_FAULTS: Final = (1, 2, 131000, 131016, 131057, 133004)
+_TOKEN_FAULTS: Final = (0, 3, 10, 190, *range(200, 300), 131005)
+_ACCOUNT_FAULTS: Final = (368, 131031, 131042)
+_PASSING: Final = (*_RATE_LIMITS_S, *_OWN_FAULTS, *_TOKEN_FAULTS, *_ACCOUNT_FAULTS)
 
 
 class WhatsApp(Channel):
@@ -72,12 +79,14 @@ class WhatsApp(Channel):
         return str(sent["messages"][0]["id"])
 
     async def send_file(self, route: Route, file: Upload) -> None:
+        if not re.fullmatch(_OWN_TYPES, file.mime_type) and b"\0" not in file.data:  # Its one type for any text.
+            file = structs.replace(file, mime_type="text/plain")
         upload = web.form({"messaging_product": "whatsapp", "type": file.mime_type}, "file", file)
         media = {"id": (await self._call("POST", f"{self._number}/media", upload))["id"]}
-        if file.mime_type in ("image/jpeg", "image/png") and len(file.data) <= MAX_IMAGE_BYTES:
-            await self._post({**_recipient(route), "type": "image", "image": media})
-        else:
-            await self._post({**_recipient(route), "type": "document", "document": {**media, "filename": file.name}})
+        kind = file.mime_type.partition("/")[0]
+        if len(file.data) > _MAX_MEDIA_BYTES.get(kind, 0) or file.mime_type == "image/webp":
+            kind, media = "document", {**media, "filename": file.name}
+        await self._post({**_recipient(route), "type": kind, kind: media})
 
     async def typing(self, route: Route) -> None:
         if message_id := self._latest.get(route.to):
@@ -124,7 +133,8 @@ class WhatsApp(Channel):
             error = answer.json.get("error", {})
             code = error.get("code")
             why = ": ".join(filter(None, (error.get("message"), error.get("error_data", {}).get("details"))))
-            raise answer.refusal(why, _RATE_LIMITS_S.get(code), False if code in _PASSING else None)
+            is_passing = code in _PASSING or error.get("is_transient")
+            raise answer.refusal(why, _RATE_LIMITS_S.get(code), False if is_passing else None)
         return answer.json
 
 
@@ -140,7 +150,9 @@ def _read(message: dict[str, Any], names: dict[str, str]) -> Incoming:
     content = message[kind] if isinstance(message.get(kind), dict) else {}
     text = content.get("body") or content.get("caption") or content.get("text") or ""
     if kind == "location":
-        text = f"[A location: {content['latitude']}, {content['longitude']}]"
+        text = _note("A location", *map(content.get, ("latitude", "longitude", "name", "address")))
+    elif kind == "contacts":
+        text = "\n".join(map(_contact, message[kind]))
     context = message.get("context", {})
     if text and (context.get("forwarded") or context.get("frequently_forwarded")):
         text = markup.as_forwarded(text)
@@ -156,6 +168,15 @@ def _read(message: dict[str, Any], names: dict[str, str]) -> Incoming:
         sender_name=names.get(author),
         aliases=(user_id,) if user_id else (),
     )
+
+
+def _contact(card: dict[str, Any]) -> str:
+    numbers = (each.get("phone") for each in card.get("phones", ()))
+    return _note("A contact", card.get("name", {}).get("formatted_name"), *numbers)
+
+
+def _note(what: str, *details: object) -> str:
+    return f"[{what}: {', '.join(str(each) for each in details if each is not None)}]"
 
 
 CHANNEL: Final = WhatsApp
