@@ -49,6 +49,11 @@ def test_overflow_is_known_by_its_words_unless_the_status_says_otherwise(message
     ("status", "body", "fault"),
     [
         (400, b"", "overflow"),
+        (400, {"error": {"message": "No", "metadata": {"error_type": "context_length_exceeded"}}}, "overflow"),
+        (403, {"error": {"message": "No", "metadata": {"error_type": "content_policy_violation"}}}, "bad_request"),
+        (403, {"error": {"message": "No", "metadata": {"error_type": "refusal"}}}, "bad_request"),
+        (403, {"error": {"message": "No", "metadata": {"reasons": ["x"], "flagged_input": "y"}}}, "bad_request"),
+        (403, {"error": {"message": "No", "metadata": {"error_type": "permission_denied"}}}, "auth"),
         (413, b"<html>Request Entity Too Large</html>", "overflow"),
         (400, {"error": {"message": "Rate limit?", "code": "context_length_exceeded"}}, "overflow"),
         (413, {"error": {"message": "Request too large on tokens per minute (TPM)"}}, "rate_limit"),

@@ -320,3 +320,59 @@ async def test_gemini_gets_the_id_of_its_call_back_with_the_result(tmp_path):
         await ask("hi", use, ToolResult("call_8f-2", "get_weather", (Text("Sunny"),), False), tools=[WEATHER])
     _, call, result = (content["parts"][0] for content in server.calls[1].body["contents"])
     assert call["functionCall"]["id"] == result["functionResponse"]["id"] == "call_8f-2"
+
+
+VENDOR_EFFORTS = [
+    ("xai", "grok-4.7", [None, "low", "low", "medium", "high", "xhigh"]),
+    ("xai", "grok-4.3", ["none", "low", "low", "medium", "high", "high"]),
+    ("xai", "grok-4", [None] * 6),
+    ("deepseek", "deepseek-v4-pro", [None, "low", "low", "medium", "high", "high"]),
+    ("mistral", "mistral-medium-latest", ["none", *["high"] * 5]),
+    ("mistral", "magistral-medium-latest", [None] * 6),
+]
+
+
+@pytest.mark.parametrize(("provider", "model", "efforts"), VENDOR_EFFORTS)
+async def test_each_thinking_level_is_sent_in_words_that_the_model_takes(server, tmp_path, provider, model, efforts):
+    server.script = lambda call: call.say("Hi")
+    settings = {"provider": provider, "models": [model], "reasoning": True, "params": {"temperature": 0.7}}
+    async with open_asker(tmp_path, server.config(RESPONSES if provider == "xai" else CHAT, **settings)) as ask:
+        for level in ("off", "minimal", "low", "medium", "high", "xhigh"):
+            await ask(thinking=level)
+    bodies = [each.body for each in server.calls]
+    assert [body.get("reasoning_effort") or body.get("reasoning", {}).get("effort") for body in bodies] == efforts
+    assert [body.get("temperature") for body in bodies] == [0.7] * 6
+
+
+@pytest.mark.parametrize("signed", [{}, {"signature": "c2ln"}])
+async def test_mistral_gets_its_thinking_back_as_it_sent_it(server, tmp_path, signed):
+    def thought(text, **more):
+        return {"type": "thinking", "thinking": [{"type": "text", "text": text}], **more}
+
+    hello = {"type": "text", "text": "Hi"}
+    events = [delta(content=[thought("H", **signed)]), delta("stop", content=[thought("m"), hello]), DONE]
+    settings = {"provider": "mistral", "models": ["mistral-small-latest"]}
+    first = await answer_to(server, tmp_path, events, **settings)
+    await answer_to(server, tmp_path, events, CHAT, "hi", first, "again", **settings)
+    assert server.calls[1].body["messages"][2] == {"role": "assistant", "content": [thought("Hm", **signed), hello]}
+
+
+@pytest.mark.parametrize(
+    ("reported", "total"),
+    [
+        ({"cost": 1}, 1),
+        ({"cost": 0.25, "is_byok": False, "cost_details": {"upstream_inference_cost": 0.25}}, 0.25),
+        ({"cost": 0.25, "is_byok": True, "cost_details": {"upstream_inference_cost": 5}}, 5.25),
+    ],
+)
+async def test_openrouters_cost_includes_what_ones_own_key_is_charged(server, tmp_path, reported, total):
+    events = [delta("stop", content="Hi") | {"usage": {"prompt_tokens": 9, **reported}}, DONE]
+    assert (await answer_to(server, tmp_path, events, provider="openrouter")).usage.cost.total == total
+
+
+async def test_xais_own_cost_is_kept(server, tmp_path):
+    events = [
+        {"type": "response.output_text.delta", "delta": "Hi"},
+        {"type": "response.completed", "response": {"usage": {"input_tokens": 9, "cost_in_usd_ticks": 2_500_000_000}}},
+    ]
+    assert (await answer_to(server, tmp_path, events, RESPONSES, provider="xai")).usage.cost.total == 0.25

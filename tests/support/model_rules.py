@@ -22,6 +22,13 @@ CHAT, RESPONSES, ANTHROPIC, GEMINI = APIS = (
 )
 OLLAMA = "ollama"
 IMAGE_TOKENS = 1000
+EFFORTS = {
+    r"grok-4\.7": ("low", "medium", "high", "xhigh"),
+    r"grok-4\.3": ("none", "low", "medium", "high"),
+    r"mistral-(small|medium)-latest": ("none", "high"),
+    r"grok-4|magistral-.*": (),
+}
+"""The models that refuse any other reasoning effort."""
 
 
 class Refusal(Exception):
@@ -63,6 +70,10 @@ def validate(api, body, *, model=None, window=None):
         conversation = read(body, model or body.get("model", ""))
     except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
         raise Refusal(f"The request is malformed: {error!r}") from error
+    effort = body.get("reasoning_effort") or body.get("reasoning", {}).get("effort")
+    for pattern, efforts in EFFORTS.items():
+        if effort and re.fullmatch(pattern, body.get("model", "")):
+            need(effort in efforts, f"This model does not support the reasoning effort {effort!r}")
     need(conversation.turns, "The request must hold at least one message")
     need(len(set(conversation.tools)) == len(conversation.tools), "Tool names must be unique")
     for name in (*conversation.tools, *(name for turn in conversation.turns for name, _ in turn.calls)):
@@ -127,6 +138,10 @@ def _read_chat(body, model):
             system = _read_openai_content(Turn(role), content, "text", None).text
             continue
         turn = Turn(role, thinking=message.get("reasoning_content") or message.get("reasoning") or "")
+        if model.startswith("mistral-"):
+            need(message.keys() <= {"role", "content", "tool_calls", "tool_call_id", "name"}, "Extra inputs")
+            if role == "assistant" and isinstance(content, list) and content[0]["type"] == "thinking":
+                turn.thinking, content = "".join(each["text"] for each in content[0]["thinking"]), content[1:] or None
         if role == "tool":
             need(message["tool_call_id"] in awaited, "Messages with role 'tool' must respond to 'tool_calls'")
             awaited.remove(message["tool_call_id"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct, structs
@@ -176,7 +175,7 @@ class _Event(Struct):
 _decode = EventDecoder(_Event)
 
 
-class _Reader:
+class Reader:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._counts = [0, 0, 0, 0]
@@ -229,7 +228,3 @@ class _Reader:
         for part, whole_input in self._calls.values():
             if whole_input and not part.pieces:  # Some other servers of this API do not stream arguments.
                 draft.add(part, encode(whole_input).decode())
-
-
-def reader(draft: Draft) -> Callable[[bytes], None]:
-    return _Reader(draft).read

@@ -34,7 +34,11 @@ PROVIDERS: Final = {
     ),
     "openrouter": KnownProvider(_CHAT, "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",), "openrouter/auto"),
     "xai": KnownProvider(
-        "openai-responses", "https://api.x.ai/v1", ("XAI_API_KEY",), "grok-4.7", {"supportsReasoningEffort": False}
+        "openai-responses",
+        "https://api.x.ai/v1",
+        ("XAI_API_KEY",),
+        "grok-4.7",
+        {"supportsReasoningEffort": False, "supportsTemperature": True},
     ),
     "deepseek": KnownProvider(
         _CHAT,
@@ -114,7 +118,13 @@ _MODELS: Final = {
         mistral-small-latest    262144  16384   0.15  0.6   0.015 0""",
 }
 _TEXT_ONLY: Final = ("deepseek-v4-pro",)
-_ALWAYS_REASONS: Final = r"gpt-6.*-astra|gpt-6\.\d-sol"
+_EFFORTS: Final = {
+    r"gpt-6.*-astra|gpt-6\.\d-sol|grok-4\.7": ("low", "medium", "high", "xhigh"),
+    r"gpt-.*": ("none", "low", "medium", "high", "xhigh"),
+    r"grok-4\.3": ("none", "low", "medium", "high"),
+    r"mistral-.*": ("none", "high"),
+}
+"""The reasoning efforts that the models above take. The first match counts."""
 
 OPENAI_PROMPT_TOKENS: Final = 272_000
 """A longer prompt is refused by the smaller models, and costs more than the listed price with the larger ones."""
@@ -125,10 +135,7 @@ def known_models(provider: str) -> list[ModelSettings]:
 
 
 def _model(provider: str, model_id: str, window: str, max_tokens: str, *prices: str) -> ModelSettings:
-    compat: dict[str, Any] = {}
-    if provider == "openai":
-        off = () if re.fullmatch(_ALWAYS_REASONS, model_id) else ("none",)
-        compat = {"supportedReasoningEfforts": (*off, "low", "medium", "high", "xhigh")}
+    efforts = next((levels for pattern, levels in _EFFORTS.items() if re.fullmatch(pattern, model_id)), None)
     return ModelSettings(
         id=model_id,
         context_window=None if window == "-" else int(window),
@@ -137,7 +144,7 @@ def _model(provider: str, model_id: str, window: str, max_tokens: str, *prices: 
         reasoning=True,
         input=("text",) if model_id in _TEXT_ONLY else ("text", "image"),
         cost=Price(*map(float, prices)),
-        compat=compat,
+        compat={"supportsReasoningEffort": True, "supportedReasoningEfforts": efforts} if efforts else {},
     )
 
 

@@ -6,11 +6,11 @@ import os
 from collections.abc import Hashable
 from typing import Literal
 
-from msgspec import DecodeError
+from msgspec import DecodeError, structs
 
 from clawtrio.errors import ModelError
 from clawtrio.jsontext import decode_json, well_formed
-from clawtrio.messages import AssistantMessage, Text, Thinking, ToolCall, Usage
+from clawtrio.messages import AssistantMessage, Cost, Text, Thinking, ToolCall, Usage
 from clawtrio.providers.api import Delta, Model, OnDelta
 from clawtrio.providers.catalog import priced, priority_factor
 
@@ -72,6 +72,10 @@ class Draft:
         output, cache_read, cache_write = output or 0, cache_read or 0, cache_write or 0
         uncached = max((prompt or 0) - cache_read - cache_write, 0)
         self.usage = Usage(uncached, output, cache_read, cache_write, uncached + output + cache_read + cache_write)
+
+    def charge(self, dollars: float) -> None:
+        """Record, after the usage, what the provider says that it cost."""
+        self.usage = structs.replace(self.usage, cost=Cost(total=dollars))
 
     def finish(self) -> AssistantMessage:
         if self.stop is None:

@@ -28,7 +28,10 @@ _CODES: dict[ModelFault, tuple[str, ...]] = {
     "overloaded": ("overloaded_error", "server_is_overloaded", "unavailable"),
     "not_found": ("not_found_error", "model_not_found", "not_found"),
     "timeout": ("timeout_error", "deadline_exceeded"),
-    "bad_request": ("bio_policy", "misalignment_policy_violation", "data_residency_mismatch"),
+    "bad_request": (
+        *("bio_policy", "misalignment_policy_violation", "data_residency_mismatch"),
+        *("content_policy_violation", "refusal"),
+    ),
 }
 _STATUSES: dict[int, ModelFault] = {
     401: "auth",
@@ -91,7 +94,8 @@ def error_from_json(error: Any, status: int | None = None, retry_after_s: float 
     if not isinstance(error, dict):
         error = {"message": error}
     message = str(error.get("message") or error.get("detail") or error).strip()
-    if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
+    metadata = error["metadata"] if isinstance(error.get("metadata"), dict) else {}
+    if metadata.get("raw"):
         message += f": {metadata['raw']}"  # OpenRouter's own words are only "Provider returned error".
     if len(message) > MAX_MESSAGE_CHARS:
         message = message[:MAX_MESSAGE_CHARS].rpartition(" ")[0] + "…"  # A secret cut in two could not be masked.
@@ -102,6 +106,8 @@ def error_from_json(error: Any, status: int | None = None, retry_after_s: float 
     elif retry_after_s is None and (delay := re.search(r"try again in (\d+(\.\d+)?)s\b", message)):
         retry_after_s = float(delay[1])  # An error inside a stream has no headers.
     codes = [code for key in ("code", "type", "status") if isinstance(code := error.get(key), str)]
+    if kind := "content_policy_violation" if "flagged_input" in metadata else metadata.get("error_type"):
+        codes.append(str(kind))  # OpenRouter's status for a flagged input is that of a refused key.
     label = f" (HTTP {status})" if status and not message.startswith(str(status)) else ""
     return ModelError(message + label, classify(status, codes, message), retry_after_s=retry_after_s)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
@@ -162,7 +161,7 @@ class _Chunk(_Shape):
 _decode = EventDecoder(_Chunk)
 
 
-class _Reader:
+class Reader:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._last: Part | None = None
@@ -203,7 +202,3 @@ class _Reader:
         if reason not in ("STOP", "MAX_TOKENS"):
             raise stopped_by_provider(reason)
         self._draft.stop = "stop" if reason == "STOP" else "length"
-
-
-def reader(draft: Draft) -> Callable[[bytes], None]:
-    return _Reader(draft).read

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -105,11 +104,12 @@ class _Line(Struct):
 _decode = EventDecoder(_Line)
 
 
-def reader(draft: Draft) -> Callable[[bytes], None]:
-    text = TaggedText(draft)
+class Reader:
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self._text = draft, TaggedText(draft)
 
-    def read(data: bytes) -> None:
-        line = _decode(data)
+    def read(self, data: bytes) -> None:
+        draft, text, line = self._draft, self._text, _decode(data)
         if line.error:
             raise error_from_json(line.error)
         message = line.message or _Message()
@@ -127,5 +127,3 @@ def reader(draft: Draft) -> Callable[[bytes], None]:
             text.flush()
             draft.count(prompt=line.prompt_eval_count, output=line.eval_count, cache_read=0, cache_write=0)
             draft.stop, draft.is_closed = "length" if line.done_reason == "length" else "stop", True
-
-    return read

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,12 +9,13 @@ import msgspec
 from msgspec import Struct
 
 from clawtrio.errors import ModelError
-from clawtrio.messages import AssistantMessage, Cost, Image, Text, Thinking, ToolResult, UserMessage
+from clawtrio.messages import AssistantMessage, Image, Text, Thinking, ToolResult, UserMessage
 from clawtrio.providers.api import Model, Request
 from clawtrio.providers.draft import Draft, Part
 from clawtrio.providers.faults import error_from_json
 from clawtrio.providers.remote import (
     Access,
+    CacheCounts,
     EventDecoder,
     Json,
     Post,
@@ -33,6 +33,8 @@ from clawtrio.providers.think_tags import TaggedText
 
 # A thinking block's signature is the name of the field that it came in, and it goes back in the same one.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
+# Mistral's comes and goes as a chunk of the content. This mark is followed by the chunk's own signature, if any.
+_IN_CONTENT = "content:"
 
 
 def build(request: Request, access: Access) -> Post:
@@ -72,15 +74,17 @@ def _mark_for_cache(messages: list[Json]) -> None:
 def _thinking(request: Request, style: str) -> Json:
     is_on = request.thinking != "off"
     effort = reasoning_effort(request)
+    switch = {"thinking": {"type": "enabled" if is_on else "disabled"}}
+    plain: Json = {"reasoning_effort": effort} if effort else {}
     styles: dict[str, Json] = {
         "openrouter": {"reasoning": {"effort": effort}} if effort else {},
         "together": {"reasoning": {"enabled": is_on}},
-        "deepseek": {"thinking": {"type": "enabled" if is_on else "disabled"}},
+        "deepseek": switch | plain if is_on else switch,
         "qwen": {"enable_thinking": is_on},
-        "zai": {"thinking": {"type": "enabled" if is_on else "disabled"}},
+        "zai": switch,
         "qwen-chat-template": {"chat_template_kwargs": {"enable_thinking": is_on}},
     }
-    return styles.get(style, {"reasoning_effort": effort} if effort else {})
+    return styles.get(style, plain)
 
 
 def _messages(request: Request, is_openai: bool) -> list[Json]:
@@ -131,6 +135,7 @@ def _content(blocks: tuple[Text | Image, ...]) -> str | list[Json]:
 
 def _assistant(message: AssistantMessage, model: Model) -> Json:
     wire: Json = {"role": "assistant", "content": ""}
+    chunks: list[Json] = []
     for block in message.content:
         if isinstance(block, Text):
             wire["content"] += block.text
@@ -139,12 +144,18 @@ def _assistant(message: AssistantMessage, model: Model) -> Json:
                 wire["content"] += f"{block.thinking}\n\n"
             elif block.thinking_signature in _REASONING_FIELDS:
                 wire[block.thinking_signature] = wire.get(block.thinking_signature, "") + block.thinking
+            elif (mark := block.thinking_signature or "").startswith(_IN_CONTENT):
+                chunks.append({"type": "thinking", "thinking": [{"type": "text", "text": block.thinking}]})
+                if signature := mark.removeprefix(_IN_CONTENT):
+                    chunks[-1]["signature"] = signature
         else:
             function = {"name": block.name, "arguments": encode(block.arguments).decode()}
             wire.setdefault("tool_calls", []).append({"id": block.id, "type": "function", "function": function})
             if block.thought_signature:
                 _return_signature(block.thought_signature, wire)
-    if not wire["content"] and "tool_calls" in wire:
+    if chunks:
+        wire["content"] = [*chunks, {"type": "text", "text": wire["content"]}] if wire["content"] else chunks
+    elif not wire["content"] and "tool_calls" in wire:
         wire["content"] = None
     if model.compat.get("requiresReasoningContentOnAssistantMessages"):
         wire.setdefault("reasoning_content", "")
@@ -183,17 +194,14 @@ class _Delta(Struct):
     tool_calls: list[_Call] | None = None
 
 
-class _PromptDetails(Struct):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
 class _Usage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
+    prompt_tokens_details: CacheCounts | None = None
     prompt_cache_hit_tokens: int | None = None
     cost: Any = None
+    is_byok: bool | None = None
+    cost_details: Json | None = None
 
 
 class _Choice(Struct):
@@ -215,7 +223,7 @@ class _Chunk(Struct):
 _decode = EventDecoder(_Chunk)
 
 
-class _Reader:
+class Reader:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._calls: dict[int | None, Part] = {}
@@ -237,15 +245,15 @@ class _Reader:
         if delta := choice.delta or choice.message:
             self._read_delta(delta)
         if usage := chunk.usage or choice.usage:
-            details = usage.prompt_tokens_details or _PromptDetails()
+            details = usage.prompt_tokens_details or CacheCounts()
             draft.count(
                 prompt=usage.prompt_tokens,
                 output=usage.completion_tokens,
                 cache_read=details.cached_tokens or usage.prompt_cache_hit_tokens,
                 cache_write=details.cache_write_tokens,
             )
-            if draft.model.provider == "openrouter" and isinstance(usage.cost, float):  # Elsewhere the unit is unknown.
-                draft.usage = msgspec.structs.replace(draft.usage, cost=Cost(total=usage.cost))
+            if draft.model.provider == "openrouter":  # Elsewhere the unit is unknown.
+                draft.charge(_openrouter_cost(usage))
         if choice.finish_reason:
             self._stop(choice.finish_reason)
 
@@ -283,9 +291,13 @@ class _Reader:
         for block in blocks:
             if isinstance(text := block.get("text"), str):
                 self._draft.add(self._draft.part("text"), text)
+            if block.get("type") != "thinking":
+                continue
+            part = self._draft.part("thinking")
+            part.signature = f"{part.signature or _IN_CONTENT}{block.get('signature') or ''}"
             for thought in block.get("thinking") or ():
                 if isinstance(thought, dict) and isinstance(text := thought.get("text"), str):
-                    self._draft.add(self._draft.part("thinking"), text)
+                    self._draft.add(part, text)
 
     def _read_call(self, call: _Call) -> None:
         function = call.function or _Function()
@@ -310,6 +322,12 @@ class _Reader:
             self._details.append(detail)
 
 
+def _openrouter_cost(usage: _Usage) -> float:
+    """With the user's own key to the model's maker, `cost` is only OpenRouter's fee."""
+    upstream = (usage.cost_details or {}).get("upstream_inference_cost") if usage.is_byok else None
+    return float(sum(cost for cost in (usage.cost, upstream) if isinstance(cost, int | float)))
+
+
 def _starts_anew(part: Part, call_id: str | None, function: _Function) -> bool:
     if function.name != part.name:
         return True
@@ -321,7 +339,3 @@ def _starts_anew(part: Part, call_id: str | None, function: _Function) -> bool:
         if function.arguments:
             return True
     return bool(call_id and part.id and call_id != part.id)
-
-
-def reader(draft: Draft) -> Callable[[bytes], None]:
-    return _Reader(draft).read

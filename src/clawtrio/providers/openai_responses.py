@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +15,7 @@ from clawtrio.providers.draft import Draft, Kind
 from clawtrio.providers.faults import error_from_json
 from clawtrio.providers.remote import (
     Access,
+    CacheCounts,
     EventDecoder,
     Json,
     Post,
@@ -30,6 +30,7 @@ from clawtrio.providers.remote import (
 )
 
 MIN_OUTPUT_TOKENS = 16
+XAI_TICKS_PER_DOLLAR = 10**10
 
 _DELTA_KINDS: dict[str, Kind] = {
     "response.output_text.delta": "text",
@@ -61,7 +62,7 @@ def build(request: Request, access: Access) -> Post:
             for t in request.tools
         ]
     effort = reasoning_effort(request) if model.reasoning else "none"
-    if effort == "none":
+    if effort == "none" or model.compat.get("supportsTemperature"):  # OpenAI refuses them beside reasoning.
         body |= sampling(request, temperature="temperature", topP="top_p")
     if model.reasoning:
         body["include"] = ["reasoning.encrypted_content"]
@@ -155,15 +156,11 @@ def _stands_alone(signature: str) -> bool:
     return item.type == "reasoning" and (len(item.encrypted_content) > len("null") or bool(item.content))
 
 
-class _InputDetails(Struct):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
 class _Usage(Struct):
     input_tokens: int | None = None
     output_tokens: int | None = None
-    input_tokens_details: _InputDetails | None = None
+    input_tokens_details: CacheCounts | None = None
+    cost_in_usd_ticks: int | None = None
 
 
 class _Response(Struct):
@@ -187,7 +184,7 @@ class _Event(Struct):
 _decode = EventDecoder(_Event)
 
 
-class _Reader:
+class Reader:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
 
@@ -232,17 +229,15 @@ class _Reader:
         if reason == "content_filter":
             raise stopped_by_provider(reason)
         if usage := response.usage:
-            details = usage.input_tokens_details or _InputDetails()
+            details = usage.input_tokens_details or CacheCounts()
             draft.count(
                 prompt=usage.input_tokens,
                 output=usage.output_tokens,
                 cache_read=details.cached_tokens,
                 cache_write=details.cache_write_tokens,
             )
+            if usage.cost_in_usd_ticks:
+                draft.charge(usage.cost_in_usd_ticks / XAI_TICKS_PER_DOLLAR)
         draft.response_id, draft.service_tier = response.id, response.service_tier
         draft.stop = "length" if reason or event_type == "response.incomplete" else "stop"
         draft.is_closed = True
-
-
-def reader(draft: Draft) -> Callable[[bytes], None]:
-    return _Reader(draft).read

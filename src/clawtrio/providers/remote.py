@@ -40,13 +40,24 @@ class Post(NamedTuple):
     body: Json
 
 
+class CacheCounts(msgspec.Struct):
+    """The details of a prompt's tokens, in both of OpenAI's APIs."""
+
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+
+class Reader(Protocol):
+    def read(self, data: bytes, /) -> None:
+        """Add one event to the draft."""
+
+
 class Api(Protocol):
     """A module that speaks one API."""
 
-    def build(self, request: Request, access: Access, /) -> Post: ...
+    Reader: Callable[[Draft], Reader]
 
-    def reader(self, draft: Draft, /) -> Callable[[bytes], None]:
-        """A function that adds the data of one event to the draft."""
+    def build(self, request: Request, access: Access, /) -> Post: ...
 
 
 class Remote(msgspec.Struct, frozen=True):
@@ -68,7 +79,7 @@ class Remote(msgspec.Struct, frozen=True):
                 media_type = response.headers.get("content-type", "")
                 if response.status >= 300 or "html" in media_type:
                     raise error_from_response(response.status, response.headers, await response.read(), self.clock())
-                read = self.api.reader(draft)
+                read = self.api.Reader(draft).read
                 if "ndjson" in media_type:
                     await _read_stream(response, response.receive_lines, read, draft)
                 elif "json" in media_type:  # An error under status 200, or a server that does not stream.
@@ -171,8 +182,8 @@ def reasoning_effort(request: Request) -> str | None:
     if mapped := compat.get("reasoningEffortMap", {}).get(request.thinking):
         return str(mapped)
     supported = compat.get("supportedReasoningEfforts") or ("low", "medium", "high")
-    wanted = {"off": ("none",), "minimal": ("minimal", "low"), "xhigh": ("xhigh", "high")}
-    return next((level for level in wanted.get(request.thinking, (request.thinking,)) if level in supported), None)
+    wanted = {"off": ("none",), "minimal": ("minimal", "low", "high")}.get(request.thinking, (request.thinking, "high"))
+    return next((level for level in wanted if level in supported), None)
 
 
 def thinking_budget(level: str) -> int:
