@@ -6,10 +6,10 @@ import pytest
 
 from clawtrio.config.load import load_config
 from clawtrio.errors import InvalidRequest
-from clawtrio.gateway import opening
+from clawtrio.gateway import opening, wire
 from clawtrio.gateway.client import Disconnected, open_client
 from clawtrio.gateway.hub import HttpRoute, Method
-from clawtrio.gateway.protocol import READ, Params
+from clawtrio.gateway.protocol import INTERNAL_ERROR, READ, Params
 from clawtrio.testing import ScriptedModel
 from tests.support.crashing_disk import FullDisk
 from tests.support.gateway import COMPLETIONS, MAIN, PATIENCE_S, TOKEN, Device, Port, Refused, open_served
@@ -20,6 +20,7 @@ HELLO = {"messages": [{"role": "user", "content": "hello"}]}
 @pytest.fixture(autouse=True)
 def patient_goodbye(monkeypatch):
     monkeypatch.setattr(opening, "GOODBYE_S", PATIENCE_S)
+    monkeypatch.setattr(wire, "CLOSE_TIMEOUT_S", PATIENCE_S)
 
 
 def responses(client, request_id):
@@ -28,30 +29,35 @@ def responses(client, request_id):
 
 
 @pytest.mark.parametrize("trouble", [nullcontext, FullDisk])
-async def test_every_method_answers(serve, trouble):
-    served = await serve(model=ScriptedModel(otherwise="ok"))
-    client = await served.connect()
-    entry_id = (await client.call("chat.inject", sessionKey=MAIN, message="A note"))["messageId"]
-    run_id = (await client.ask("hello"))["runId"]
-    likely = {"key": MAIN, "sessionKey": MAIN, "keys": [MAIN], "message": "hello", "query": "hello", "runId": run_id}
-    likely |= {"entryId": entry_id, "type": "custom", "customType": "note", "label": "Plans", "id": "nothing"}
-    with trouble():
-        for method in sorted(served.gateway.methods, key=lambda name: name == "sessions.delete"):
-            for params in ({}, likely):
-                with suppress(Refused):
-                    request_id = await client.request(method, **params)
-                    await client.response(request_id, 1)
-                    await client.response(request_id, 2 if method == "agent" else 1)
-    await client.call("health")
-    assert not [crash for crash in serve.crashes if "Traceback" in crash]
-    serve.crashes.clear()  # A full disk is logged as an error.
+async def test_every_method_answers(tmp_path, trouble):
+    async with open_served(tmp_path, model=ScriptedModel(otherwise="ok")) as served:
+        client = await served.connect()
+        entry_id = (await client.call("chat.inject", sessionKey=MAIN, message="A note"))["messageId"]
+        likely = {"key": MAIN, "sessionKey": MAIN, "keys": [MAIN], "message": "hello", "query": "hello", "id": "none"}
+        likely |= {"entryId": entry_id, "type": "custom", "customType": "note", "label": "Plans"}
+        likely["runId"] = (await client.ask("hello"))["runId"]
+        with trouble():
+            for method in sorted(
+                served.gateway.methods, key=lambda name: name in ("sessions.reset", "sessions.delete")
+            ):
+                for params in ({}, likely):
+                    with suppress(Refused):
+                        await client.response(request_id := await client.request(method, **params))
+                        await client.response(request_id, 2 if method == "agent" else 1)
+        await client.call("health")
+    assert not [frame for frame in client.frames if frame.get("error", {}).get("message") == INTERNAL_ERROR]
 
 
-@pytest.mark.parametrize("stream", [False, True])
-async def test_a_completion_on_a_full_disk_is_refused(serve, stream):
-    served = await serve(COMPLETIONS)
-    with FullDisk():
-        assert (await served.http("POST", "/v1/chat/completions", {**HELLO, "stream": stream})).status == 503
+async def test_a_disk_that_fills_up_leaves_no_turn_unanswered(tmp_path):
+    async with open_served(tmp_path, COMPLETIONS) as served:
+        client = await served.connect()
+        turn = await client.request("agent", message="hello")
+        held = await served.model.next_call()
+        with FullDisk():
+            held.answer("ok")
+            await client.frame(lambda frame: frame.get("id") == turn, 2)
+            for stream in (False, True):
+                assert (await served.http("POST", "/v1/chat/completions", {**HELLO, "stream": stream})).status == 503
 
 
 async def test_stopping_answers_what_is_open(tmp_path, nursery):
@@ -80,7 +86,7 @@ async def test_a_command_takes_such_an_answer_for_a_lost_connection(serve, tmp_p
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_stopping_ends_a_completion_with_an_error(tmp_path, nursery, stream):
+async def test_stopping_ends_a_completion_with_an_error(tmp_path, stream):
     async with open_served(tmp_path, COMPLETIONS) as served:
         socket = await served.stream()
         await socket.send_all(served.request_bytes("POST", "/v1/chat/completions", {**HELLO, "stream": stream}))
@@ -116,10 +122,10 @@ async def test_a_fault_of_a_route_is_a_500(serve):
 async def test_half_a_character_in_an_answer_or_an_error_is_replaced(serve):
     """A file's name that is not UTF-8 has them."""
 
-    async def name(gateway, params):
+    async def name(call, params):
         return {"path": "caf\udce9"}
 
-    async def refuse(gateway, params):
+    async def refuse(*_):
         raise InvalidRequest("caf\udce9")
 
     served = await serve()
