@@ -156,3 +156,6 @@ async def test_a_failed_turn_exits_with_1(state, model):
     result = await run_process(state, "agent", "-m", "hello", "--json")
     assert (result.code, result.json["status"]) == (1, "failed")
     assert "Incorrect key" in result.json["reason"]
+    assert f"Failed: {result.json['reason']}" in (await run_process(state, "sessions", "show")).out
+    async with open_terminal(state, "chat") as terminal:
+        await terminal.shows("Incorrect key")

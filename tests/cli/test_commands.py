@@ -101,6 +101,14 @@ def test_status_shows_where_each_store_is(cli, state):
     assert all(path in cli("status").out for path in paths)
 
 
+async def test_status_shows_the_model_of_the_gateway_that_runs(async_cli, state):
+    """Its key may be in another shell's variables, and the config may have changed since it started."""
+    (state / "openclaw.json").write_text(json.dumps({"gateway": {"auth": {"token": TOKEN}}}))
+    assert (await async_cli("status", "--json")).json["model"] is None
+    async with open_served(state):
+        assert (await async_cli("status", "--json")).json["model"] == "scripted/model"
+
+
 @pytest.mark.parametrize("left_behind", [False, True])
 def test_no_token_goes_to_a_port_that_the_holder_of_the_directory_has_not_noted(cli, state, monkeypatch, left_behind):
     monkeypatch.setattr(reach, "SILENT_POLLS", 1)

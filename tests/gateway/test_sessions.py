@@ -6,6 +6,7 @@ import os
 import pytest
 
 from clawtrio.envelope import TurnOptions
+from clawtrio.errors import ModelError
 from clawtrio.messages import Usage, text_of
 from clawtrio.testing import ScriptedModel
 from tests.support.gateway import MAIN, WRITE, Refused, shown
@@ -100,6 +101,12 @@ async def test_branches_forks_and_appended_entries(serve):
     await client.ask("go on", (await client.call("sessions.fork", key=MAIN))["key"])
     seen = " ".join(text_of(message.content) for message in served.model.requests[-1].messages)
     assert [word in seen for word in ("first", "a hint", "abandoned", "hidden")] == [True, True, False, False]
+
+
+async def test_a_failed_turn_stands_in_the_tree_with_its_reason(serve):
+    client = await (await serve(model=ScriptedModel(ModelError("No such luck", "bad_request")))).connect()
+    await client.ask("hello")
+    assert "No such luck" in (await client.call("sessions.tree", key=MAIN))["entries"][-1]["preview"]
 
 
 async def test_compaction_is_reported(serve):

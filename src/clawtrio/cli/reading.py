@@ -13,7 +13,7 @@ from clawtrio.cli.benchmark.display import printable
 from clawtrio.cli.output import one_line
 from clawtrio.cli.reach import ask
 from clawtrio.cli.stored import reader
-from clawtrio.cli.words import message_words, tool_calls, tool_line
+from clawtrio.cli.words import ending, message_words, tool_calls, tool_line
 from clawtrio.config.resolved import Config
 from clawtrio.storage.rows import SessionRow
 from clawtrio.transcript.history import HistoryPage, HistoryRow, read_history
@@ -48,7 +48,7 @@ def message_lines(message: dict[str, Any], *, brief: bool) -> tuple[str, str]:
         f"● {tool_line(name, arguments)}" if brief else f"    {name} {msgspec.json.encode(arguments).decode()}"
         for name, arguments in tool_calls(message)
     ]
-    parts = [words, *calls, str(message.get("errorMessage") or "")]
+    parts = [words, *calls, ending(message)]
     return heading, ("\n" if brief else "\n\n").join(filter(None, parts))
 
 

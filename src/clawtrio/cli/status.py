@@ -31,6 +31,7 @@ def command(config: Config, check: bool, as_json: bool) -> int:
     """Show the gateway, the model and the latest sessions."""
     page, model = latest_rows(config, RECENT_SESSIONS), default_model(config, config.default_agent)
     gateway, recent = _gateway(config), row_views(config, page.rows)
+    model_ref = gateway.pop("model", model and model.ref)  # It may have other variables, or an older config.
     pending, channels = gateway.pop("pendingTurns", None), gateway.pop("channels", {})
     if pending is None and not config.own.database.url:
         with read_only_journal(config) as journal:
@@ -42,7 +43,7 @@ def command(config: Config, check: bool, as_json: bool) -> int:
                 "version": __version__,
                 "stateDir": config.state_dir,
                 "gateway": gateway,
-                "model": model and model.ref,
+                "model": model_ref,
                 "agents": config.agent_ids,
                 "channels": channels,
                 "pendingTurns": pending,
@@ -53,7 +54,7 @@ def command(config: Config, check: bool, as_json: bool) -> int:
         print_fields(
             gateway=_in_words(gateway),
             state=config.state_dir,
-            model=model.ref if model else "none: run `clawtrio setup`",
+            model=model_ref or "none: " + ("restart the gateway" if model else "run `clawtrio setup`"),
             agents=", ".join(config.agent_ids),
             pending_messages=pending,
             sessions=page.total,
@@ -79,7 +80,10 @@ def _gateway(config: Config) -> dict[str, Any]:
     async def look(client: Client) -> dict[str, Any]:
         live = await client.call("status")
         channels = (await client.call("channels.status"))["channelAccounts"] if config.chat_services else {}
-        return {"channels": channels, **{name: live[name] for name in ("uptimeMs", "lanes", "pendingTurns")}}
+        chosen = live["sessions"]["defaults"]
+        model = f"{chosen['modelProvider']}/{chosen['model']}" if chosen else None
+        counts = {name: live[name] for name in ("uptimeMs", "lanes", "pendingTurns")}
+        return {"channels": channels, "model": model, **counts}
 
     try:
         return {**about, "reachable": True, **converse(config, look), "port": noted_port(config, pid)}

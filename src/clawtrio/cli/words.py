@@ -16,6 +16,13 @@ def message_words(message: dict[str, Any]) -> str:
     return "\n".join(str(block.get("text", "[image]")) for block in blocks)
 
 
+def ending(message: dict[str, Any]) -> str:
+    """Why a reply broke off, if it did."""
+    if message.get("stopReason") == "aborted":
+        return "Stopped."
+    return f"Failed: {message['errorMessage']}" if message.get("errorMessage") else ""
+
+
 def tool_calls(message: dict[str, Any]) -> list[tuple[str, Any]]:
     """Names and arguments."""
     content = message.get("content")

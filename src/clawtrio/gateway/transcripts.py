@@ -69,13 +69,14 @@ def branch_tree(source: Source, limit: int) -> Json:
 
 def _node(tree: Tree, line: Line) -> Json:
     fields, message, parent = line.fields(), stored_message(line) or {}, tree.parent(line)
+    error = message.get("stopReason") == "error" and message.get("errorMessage")
     return present(
         id=line.id,
         parentId=parent and parent.id,
         type=fields.get("type"),
         timestamp=fields.get("timestamp"),
         role=message.get("role"),
-        preview=preview(message),
+        preview=preview(message) or preview({"content": error}),
         active=False,
     )
 

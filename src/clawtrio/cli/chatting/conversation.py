@@ -6,7 +6,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Final
 
 from clawtrio.cli.output import one_line
-from clawtrio.cli.words import exact, message_words, tool_calls, tool_line
+from clawtrio.cli.words import ending, exact, message_words, tool_calls, tool_line
 from clawtrio.gateway.protocol import Json
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ class Conversation:
                 self._screen.end_reply()
                 for name, arguments in (calls := tool_calls(message)):
                     self._screen.line(f"● {tool_line(name, arguments)}")
+                if why := ending(message):
+                    self._screen.line(why)
                 if not calls:
                     self._ended += (run_id for run_id in asked if run_id not in pending)
                     asked = []

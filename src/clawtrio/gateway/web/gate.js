@@ -55,7 +55,7 @@ function signIn(connection, identity, code) {
     h("button.button.primary", "Sign in"),
   );
   identity.forgetSecret();
-  const hint =
-    noun === "token" && h("p", "Open the link that the gateway printed when it started, or paste its token.");
+  const advice = "Open the link that the gateway printed when it started, or paste its token. One that it made is in ";
+  const hint = noun === "token" && h("p", advice, h("code", "clawtrio/token"), ", under its state directory.");
   return gateCard("Sign in to clawtrio", hint, form);
 }

@@ -69,18 +69,19 @@ export async function openTree(connection, key, exists) {
     draw();
   }
 
-  function row({ id, depth, active, role, type, preview, timestamp }) {
+  function row({ id, depth, active, role, type, preview, timestamp }, index, rows) {
     const onclick = ({ currentTarget }) => {
       chosen = id;
       draw();
       currentTarget.scrollIntoView({ block: "nearest" }); // The footer may have grown over it.
     };
+    const wordless = rows[index + 1]?.role === "toolResult" ? "Calls a tool" : "No text";
     const style = { "--depth": Math.min(depth, MAX_INDENT) };
     return h(
       "button.entry",
       { "data-key": id, "data-active": active, "aria-pressed": String(id === chosen), tabindex: -1, style, onclick },
       h("strong", { title: moment(timestamp) }, KINDS[role] ?? role ?? type),
-      h("span.clipped", { dir: "auto" }, preview || (role === "assistant" && "Calls a tool")),
+      h("span.clipped", { dir: "auto" }, preview || (role === "assistant" && wordless)),
       id === tree.leafId && badge("Now", "good"),
     );
   }
