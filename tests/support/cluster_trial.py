@@ -84,16 +84,23 @@ class Gateway:
     def _frame(self, number, method, params):
         return json.dumps({"type": "req", "id": number, "method": method, "params": params})
 
-    async def try_to_send(self, **params):
+    async def try_to_call(self, method, **params):
+        """The result, or None if there was none just now."""
+        if not self.socket:
+            return None
         number = str(next(self.trial.numbers))
         self._responses[number], response = trio.open_memory_channel(1)
         with trio.move_on_after(0.5), suppress(ConnectionClosed):
-            await self.socket.send_message(self._frame(number, "chat.send", params))
+            await self.socket.send_message(self._frame(number, method, params))
             frame = await response.receive()
             if not frame["ok"] and frame["error"]["code"] != "UNAVAILABLE":
-                self.trial.faults.append(f"A send was refused for good: {frame['error']}")
-            return frame["ok"]
-        return False
+                self.trial.faults.append(f"{method} was refused for good: {frame['error']}")
+            return frame.get("payload")
+        return None
+
+    async def wait_until_idle(self):
+        while not (turns := await self.try_to_call("turns.list")) or turns["pending"]:
+            await trio.sleep(0.1)
 
 
 class Trial:
@@ -116,8 +123,12 @@ class Trial:
                 for session in range(SESSIONS):
                     nursery.start_soon(self._talk, session)
                 await self._wreak_havoc(messages, [self._kill, self._freeze, self._crash_server] * rounds)
-            with trio.move_on_after(300):
+            with trio.move_on_after(300) as waiting:
                 await self._until(lambda: not sql(self.url, "SELECT FROM inbox LIMIT 1"), pause_s=0.2)
+                for gateway in self.gateways:
+                    await gateway.wait_until_idle()
+            if waiting.cancelled_caught:
+                self.faults.append("A turn has stayed open, in the journal or on a node")
             processes.cancel_scope.cancel()
         self._judge()
 
@@ -149,10 +160,8 @@ class Trial:
                 continue
             self._left, self._allowed, run_id = self._left - 1, self._allowed - 1, f"m{next(self.numbers)}"
             params = {"message": f"<{run_id}> /queue {MODES[session % len(MODES)]}", "sessionKey": f"s{session}"}
-            while not (
-                (node := self.random.choice(self.gateways)).socket
-                and await node.try_to_send(**params, idempotencyKey=run_id)
-            ):
+            params["idempotencyKey"] = run_id
+            while not await (node := self.random.choice(self.gateways)).try_to_call("chat.send", **params):
                 self.counts["sends tried again"] += bool(node.socket)
                 await trio.sleep(0.05)
             self.acknowledged.append(run_id)
