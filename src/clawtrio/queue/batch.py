@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator
 from typing import Final
 
 from msgspec import Struct
@@ -11,6 +12,8 @@ from clawtrio.envelope import Inbound
 
 SUMMARY_LINE_CHARS: Final = 160
 MAX_NAME_CHARS: Final = 40
+MAX_BATCH_SIZE: Final = 20 * 2**20
+"""Characters and bytes of images. JSON may take six bytes for each, and all must fit one line of a transcript."""
 
 
 class Batch(Struct, frozen=True):
@@ -30,6 +33,20 @@ class Batch(Struct, frozen=True):
             author = f" (from {message.sender.name})" if message.sender.name and not message.options.attributed else ""
             parts.append(f"---\nQueued #{number}{author}\n{_words(message)}")
         return "\n\n".join(parts)
+
+
+def joined(messages: Iterable[Inbound], overflow: bool) -> Iterator[Batch]:
+    """As one batch, unless that would be too large."""
+    taken: list[Inbound] = []
+    room = MAX_BATCH_SIZE
+    for message in messages:
+        size = len(message.text) + sum(len(image.data) for image in message.images)
+        if taken and size > room:
+            yield Batch(tuple(taken), overflow)
+            taken, room = [], MAX_BATCH_SIZE
+        taken.append(message)
+        room -= size
+    yield Batch(tuple(taken), overflow)
 
 
 def _words(message: Inbound) -> str:

@@ -10,7 +10,7 @@ from typing import Final, Literal
 from msgspec import Struct
 
 from clawtrio.envelope import Inbound, Route, TurnOptions
-from clawtrio.queue.batch import Batch
+from clawtrio.queue.batch import Batch, joined
 from clawtrio.queue.settings import QueueRules
 
 MAX_SUMMARY_LINES: Final = 100
@@ -117,7 +117,9 @@ class Inbox:
             is_alike = other.folded if first.folded else collects
             return is_alike and other.audience == first.audience and not first.message.options.background
 
-        return Batch(self.remove(each.message for each in chain([first], takewhile(joins, queue))), first.folded)
+        batch = next(joined((each.message for each in chain([first], takewhile(joins, queue))), first.folded))
+        self.remove(batch.messages)
+        return batch
 
     def can_steer(self, active: Inbound) -> bool:
         return next(self._steering(active), None) is not None
@@ -131,7 +133,7 @@ class Inbox:
         batches: list[Batch] = []
         for folded, group in groupby(self._steering(active), lambda waiting: waiting.folded):
             messages = tuple(waiting.message for waiting in group)
-            batches += [Batch(messages, overflow=True)] if folded else [Batch((message,)) for message in messages]
+            batches += joined(messages, overflow=True) if folded else [Batch((message,)) for message in messages]
         return batches
 
     def remove(self, messages: Iterable[Inbound]) -> tuple[Inbound, ...]:
