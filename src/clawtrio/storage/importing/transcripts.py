@@ -6,7 +6,6 @@ A reader of version 3 knows neither a `reset` entry nor `excludeFromContext`, an
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Final
 
@@ -14,7 +13,7 @@ from clawtrio.storage.local import disk
 from clawtrio.transcript import lenient_json
 from clawtrio.transcript.file import VERSION
 from clawtrio.transcript.scanner import HEADER, MESSAGE, Line, index_lines, lines_from
-from clawtrio.transcript.source import Source, open_source
+from clawtrio.transcript.source import Source, open_source, read_pieces
 from clawtrio.transcript.tree import Tree
 
 RESET: Final = "openclaw.reset"
@@ -40,7 +39,7 @@ def split_at_reset(path: Path, archive: Path) -> bool:
         if reset is None:
             return False
         kept = _kept(reset, ancestors)
-        write_file(archive, (bytes(line.raw) for line in takewhile(lambda line: line != reset, lines_from(source))))
+        write_file(archive, read_pieces(source, 0, reset.start))
         write_file(path, _after(source, reset, kept))
     return True
 
@@ -88,4 +87,4 @@ def _after(source: Source, reset: Line, kept: list[dict[str, Any]]) -> Iterator[
         fields.pop("appendMode", None)
         yield lenient_json.encode(fields | {"parentId": parent_id}) + b"\n"
         parent_id = fields["id"]
-    yield from (bytes(line.raw) for line in lines_from(source, reset.end))
+    yield from read_pieces(source, reset.end, source.size)
