@@ -62,8 +62,6 @@ class Sessions:
             return row
         raise InvalidRequest(f"There is no session {self.key(key)}.")
 
-    _existing = existing
-
     async def page(
         self,
         *,

@@ -93,8 +93,9 @@ class Directory:
         if not refs:
             variables = ", ".join(known.key_variables[0] for known in PROVIDERS.values() if known.default_model)
             raise ModelError(
-                f"No model is set. Put an API key in one of the variables {variables} (in the environment, or as a "
-                f"line NAME=key in {self._config.state_dir / '.env'}) and start again. For a local model, set "
+                f"No model is set. Run `clawtrio setup`, or put an API key in one of the variables {variables} (in the "
+                f"environment, or as a line NAME=key in {self._config.state_dir / '.env'}) and start again. "
+                "For a local model, set "
                 f'{{agents: {{defaults: {{model: "ollama/<name>"}}}}}} in {self._config.path}.',
                 "not_found",
             )

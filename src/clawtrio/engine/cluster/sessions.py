@@ -136,7 +136,7 @@ class ClusterSessions(Sessions):
 
     async def reset(self, key: str) -> SessionRow:
         await self._reset(self.key(key))
-        return await self._existing(key)
+        return await self.existing(key)
 
     async def delete(self, key: str) -> list[Path] | None:
         archives = await self._delete(self.key(key))
