@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from clawtrio import events
+from clawtrio.engine.cluster.requests import Moved
 from clawtrio.envelope import Route
 from clawtrio.errors import Unavailable
 from clawtrio.storage.postgres import node as node_module
@@ -130,10 +131,9 @@ async def test_a_message_that_is_stored_long_after_its_send_was_refused_runs(clu
     assert said((await node.next_call()).news) == late.text
 
 
-async def test_a_request_to_a_node_that_has_gone_already_ends(cluster):
+async def test_a_request_to_a_node_that_has_gone_already_is_not_sent(cluster):
     node = await cluster.add()
-    node.engine._node.lease_s = 0.1  # Too late for its term, but the request goes by it.
-    with pytest.raises(Unavailable, match="was lost"):
+    with pytest.raises(Moved):
         await node.engine.nodes._requests.ask(999, "anything", ())
 
 

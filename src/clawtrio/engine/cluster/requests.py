@@ -89,15 +89,13 @@ class Requests:
         """Cancelling this cancels the work. Raises `Moved`, `Unanswered` or what the work raised."""
         if not self._node.is_connected:
             raise Moved("This node has lost touch with the database.")
+        if node not in self._node.peers:  # It has just left or just come. Only the loss of a peer ends the wait.
+            raise Moved(f"Node {node} is not known here.")
         number = next(self._numbers)
         self._bus.send("ask", number, name, arguments, to=node)
         asked = self._asked[number] = _Asked(node)
         try:
-            while not asked.done.is_set():
-                with trio.move_on_after(self._node.lease_s / 2):
-                    await asked.done.wait()
-                if node not in self._node.peers:  # It may have left before it was asked.
-                    break
+            await asked.done.wait()
         finally:
             del self._asked[number]
             if asked.answer is None:
