@@ -19,7 +19,7 @@ from clawtrio.messages import Usage
 from clawtrio.storage.postgres import schema
 from clawtrio.storage.rows import RowQuery
 from clawtrio.storage.search.index import SearchIndex
-from tests.support.postgres import LONG_LEASE_S, PASSWORD, sql, until
+from tests.support.postgres import LONG_LEASE_S, PASSWORD, running_server, sql, until
 from tests.support.storage_kit import MAIN, NOW, OTHER, State, context, message, outcome, say
 from tests.support.transcripts import reply
 
@@ -80,6 +80,20 @@ async def test_a_round_trip_gives_the_same_bytes(cli, tmp_path, database_url):
             assert len((await storage.history(await storage.row(OTHER), 5)).rows) == 2
             assert (await storage.pending(), await storage.turn("done")) == ([message("waits")], outcome("done"))
             assert (await storage.outbox(), await storage.records.all("device")) == ([REPLY], {"d": {"n": 1}})
+
+
+@pytest.mark.peers
+async def test_a_copy_can_be_read_from_a_standby(cli, tmp_path, monkeypatch):
+    target = State(tmp_path / "target")
+    with running_server() as primary:
+        async with shared(State(tmp_path / "node"), primary.url("postgres")) as storage:
+            await say(storage, MAIN, "hello")
+        with running_server(standby_of=primary) as standby:
+            monkeypatch.setenv("CLAWTRIO_DATABASE_URL", standby.url("postgres") + "?target_session_attrs=any")
+            code, printed = await cli(target, "storage", "copy", "out")
+    assert code == 0, printed
+    async with target.open() as storage:
+        assert await context(storage) == ["hello"]
 
 
 async def test_commands_read_what_another_node_wrote(cli, cluster, tmp_path):

@@ -36,7 +36,7 @@ def _check_server(database: Database) -> None:
             raise ConfigError(f"The database must be PostgreSQL {OLDEST_SERVER} or later.")
         if listener.info.parameter_status("server_encoding") != "UTF8":
             raise ConfigError("The database must have the encoding UTF8.")
-        if listener.info.parameter_status("in_hot_standby") == "on":  # It was asked for, to read from.
+        if listener.execute("SELECT WHERE pg_is_in_recovery()").rowcount:  # A standby was asked for, to read from.
             return
         channel = f"probe_{os.urandom(8).hex()}"
         listener.execute(f"LISTEN {channel}")
