@@ -19,6 +19,7 @@ from clawtrio.messages import Usage
 from clawtrio.storage.postgres import schema
 from clawtrio.storage.rows import RowQuery
 from clawtrio.storage.search.index import SearchIndex
+from tests.support.crashing_disk import FullDisk
 from tests.support.postgres import LONG_LEASE_S, PASSWORD, running_server, sql, until
 from tests.support.storage_kit import MAIN, NOW, OTHER, State, context, message, outcome, say
 from tests.support.transcripts import reply
@@ -109,6 +110,18 @@ async def test_commands_read_what_another_node_wrote(cli, cluster, tmp_path):
     assert "heron" in (await cli(elsewhere, "sessions", "export", "main"))[1]
     turn, _ = await node.begin("A long one")
     assert ((await cli(elsewhere, "queue", "abort", "--all"))[0], (await turn.outcome()).status) == (0, "aborted")
+
+
+async def test_a_copy_takes_in_the_outcomes_that_only_the_reserve_has(cli, tmp_path, database_url):
+    source, aborted = State(tmp_path / "source"), outcome("aborted", status="aborted")
+    async with source.open() as storage:
+        for run_id in ("aborted", "waits"):
+            await storage.accept(message(run_id))
+        with FullDisk(), pytest.raises(StorageError):
+            await storage.settle([aborted])
+    assert (await cli(source, "storage", "copy", "in"))[0] == 0
+    async with shared(source, database_url) as storage:
+        assert (await storage.pending(), await storage.turn("aborted")) == ([message("waits")], aborted)
 
 
 async def test_a_copied_transcript_counts_and_reads_as_the_file_did(cli, tmp_path, database_url):

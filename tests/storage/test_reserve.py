@@ -3,6 +3,8 @@
 import pytest
 
 from clawtrio.errors import StorageError
+from clawtrio.storage.local import turns
+from clawtrio.storage.local.offline import read_only_journal
 from clawtrio.storage.local.reserve import RESERVE_BYTES
 from tests.support.crashing_disk import FullDisk
 from tests.support.storage_kit import NOW, message, outcome
@@ -29,6 +31,18 @@ async def test_they_stand_at_the_next_start_however_often_they_were_tried(state)
     async with state.open() as storage:
         assert [await storage.turn(run_id) for run_id in "abc"] == [long, outcome("b", status="aborted"), message("c")]
     assert (state.path / "clawtrio/outcomes.reserve").read_bytes() == bytes(RESERVE_BYTES)
+
+
+async def test_they_stand_without_a_gateway_and_after_a_start_that_found_no_room(state):
+    async with state.open() as storage:
+        for run_id in "ab":
+            await storage.accept(message(run_id))
+        await refuse(storage, outcome("a"))
+    with FullDisk(), pytest.raises(StorageError):
+        await pending_at_next_start(state)
+    with read_only_journal(state.config()) as journal:
+        assert (turns.find(journal, "a"), turns.pending(journal)) == (outcome("a"), [message("b")])
+    assert await pending_at_next_start(state) == ["b"]
 
 
 async def test_the_room_is_used_again_once_the_journal_has_them(state):

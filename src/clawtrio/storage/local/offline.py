@@ -126,13 +126,21 @@ def _from_files(places: list[StorePlace]) -> sqlite3.Connection:
 
 @contextmanager
 def read_only_journal(config: Config) -> Iterator[sqlite3.Connection]:
-    """For the readers in `turns` and `records`. An empty one stands in where there is none."""
+    """For the readers in `turns` and `records`. As a start would leave it, with the reserve's outcomes taken in."""
+    from clawtrio.storage.local import turns
+
     refuse_database(config)
     path = config.own_dir / schema.JOURNAL_NAME
     try:
         with closing(_connect_read_only(path) if path.exists() else _from_files([])) as db:
             schema.check_version(db, path)
-            yield db
+            if outcomes := turns.only_in_reserve(db, turns.read_reserve(config.own_dir / schema.RESERVE_NAME)):
+                with closing(sqlite3.connect(":memory:")) as copy:
+                    db.backup(copy)
+                    turns.settle(copy, outcomes, ())
+                    yield copy
+            else:
+                yield db
     except sqlite3.Error as error:
         raise StorageError(f"{path} cannot be read: {error}. See `clawtrio doctor`.") from error
 

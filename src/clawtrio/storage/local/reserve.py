@@ -6,16 +6,14 @@ written over in place, which takes no new space: one outcome a line, amid zeros 
 
 from __future__ import annotations
 
-import sqlite3
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
-import msgspec
 import trio
 
-from clawtrio.envelope import Inbound, Outcome
+from clawtrio.envelope import Outcome
 from clawtrio.errors import StorageError
 from clawtrio.storage.local import disk, turns
 from clawtrio.storage.local.journal import Journal
@@ -31,11 +29,10 @@ class Reserve:
         self._used = 0
 
     async def empty_into(self, journal: Journal) -> None:
-        """For a start, before any message is resumed."""
-        left = await on_disk(self._read)
-        if left:
-            await journal.write(lambda db: _settle_pending(db, left))
-        if left is None or left:
+        """For a start, before any message is resumed. If the journal still has no room for them, the start fails."""
+        content = await on_disk(turns.read_reserve, self._path)
+        if content != bytes(RESERVE_BYTES):
+            await journal.write(lambda db: turns.settle(db, turns.only_in_reserve(db, content), ()))
             with suppress(StorageError):  # The disk may still be full, and what is left in the file does no harm.
                 await on_disk(self._make)
 
@@ -60,25 +57,5 @@ class Reserve:
         if not self._kept:
             self._used = 0
 
-    def _read(self) -> list[Outcome] | None:
-        """None if there is no whole reserve."""
-        try:
-            content = self._path.read_bytes()
-        except FileNotFoundError:
-            return None
-        outcomes = []
-        for line in content.rstrip(b"\0").splitlines():
-            with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                outcomes.append(msgspec.json.decode(line, type=Outcome))
-        return outcomes if outcomes or len(content) == RESERVE_BYTES else None
-
     def _make(self) -> None:
         disk.put_in_place(disk.write_draft(self._path, [bytes(RESERVE_BYTES)]), self._path)
-
-
-def _settle_pending(db: sqlite3.Connection, outcomes: Sequence[Outcome]) -> None:
-    for outcome in outcomes:
-        message = turns.find(db, outcome.run_id)
-        # A line can outlast its outcome's time in the journal, after which the run id may be used again.
-        if isinstance(message, Inbound) and message.accepted_at <= outcome.ended_at:
-            turns.settle(db, [outcome], ())

@@ -13,6 +13,7 @@ from clawtrio.errors import StorageError
 from clawtrio.storage.local import disk
 
 JOURNAL_NAME: Final = "journal.sqlite"
+RESERVE_NAME: Final = "outcomes.reserve"
 VERSION: Final = 1
 
 TABLES: Final = """

@@ -22,6 +22,7 @@ from clawtrio.storage.local.listing import read_page
 from clawtrio.storage.local.offline import transcript_path
 from clawtrio.storage.local.paths import locate
 from clawtrio.storage.local.reserve import Reserve
+from clawtrio.storage.local.schema import RESERVE_NAME
 from clawtrio.storage.local.sessions import Sessions
 from clawtrio.storage.local.table import Touched
 from clawtrio.storage.local.threads import on_disk
@@ -46,7 +47,7 @@ async def open_local_storage(config: Config, clock: Clock) -> AsyncIterator[Stor
         sessions = await on_disk(_open_sessions, config, clock)
         stack.push_async_callback(sessions.journal.close)
         await sessions.journal.write(lambda db: None)  # The first write opens it, and reads the stores.
-        reserve = Reserve(config.own_dir / "outcomes.reserve")
+        reserve = Reserve(config.own_dir / RESERVE_NAME)
         await reserve.empty_into(sessions.journal)
         claims = Claims(sessions)
         upkeep = Upkeep(claims)

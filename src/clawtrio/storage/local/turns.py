@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import sqlite3
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -78,6 +80,26 @@ def find(db: sqlite3.Connection, run_id: str) -> Inbound | Outcome | None:
 
 def pending(db: sqlite3.Connection) -> list[Inbound]:
     return _read(db.execute("SELECT body FROM inbox ORDER BY seq"), Inbound)
+
+
+def read_reserve(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return b""
+
+
+def only_in_reserve(db: sqlite3.Connection, reserve: bytes) -> list[Outcome]:
+    """The outcomes among the lines of a `Reserve` whose messages the journal has as pending."""
+    outcomes = []
+    for line in reserve.rstrip(b"\0").splitlines():
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            outcome = msgspec.json.decode(line, type=Outcome)
+            message = find(db, outcome.run_id)
+            # A line can outlast its outcome's time in the journal, after which the run id may be used again.
+            if isinstance(message, Inbound) and message.accepted_at <= outcome.ended_at:
+                outcomes.append(outcome)
+    return outcomes
 
 
 def latest_outcomes(db: sqlite3.Connection, session_key: str | None, limit: int) -> list[Outcome]:
