@@ -127,6 +127,7 @@ async def test_a_message_aborted_on_a_full_disk_does_not_run_after_a_restart(wor
         assert await engine.abort(MAIN) == [turn.run_id]
         told = await turn.outcome()
         await world.stop()
+    assert (told.status, told.reason) == ("aborted", "user")
     await world.restart()
     assert await outcome_of(world, turn) == told
     assert not await world.drain()

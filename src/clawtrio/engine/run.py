@@ -240,7 +240,8 @@ class Run:
             try:
                 await claim.commit(row_after_run(conversation, ending, core.clock()), outcomes, outbox)
             except StorageError as error:
-                outcomes = outcomes_of(core.ledger, self.messages, Ending("failed", str(error)), conversation)
+                if ending.status != "aborted":  # An abort has been carried out, stored or not.
+                    outcomes = outcomes_of(core.ledger, self.messages, Ending("failed", str(error)), conversation)
             else:
                 if ending.status == "answered":
                     conversation.consider_housekeeping()
