@@ -4,11 +4,12 @@ import tracemalloc
 import pytest
 
 from clawtrio.errors import InvalidRequest
+from clawtrio.storage.importing.transcripts import RESET, split_at_reset
 from clawtrio.storage.search.index import SearchIndex
 from clawtrio.transcript import branch, scanner, tally
 from clawtrio.transcript.branch import read_branch
 from clawtrio.transcript.entries import CustomEntry
-from clawtrio.transcript.file import upgrade
+from clawtrio.transcript.file import copy_branch, upgrade
 from clawtrio.transcript.history import read_history
 from clawtrio.transcript.source import BytesSource, open_source
 from clawtrio.transcript.usage import read_usage
@@ -77,6 +78,21 @@ def test_an_upgrade_keeps_every_byte_of_it(end):
     pieces = list(upgrade(BytesSource(jsonl({**HEADER, "version": 2}) + entries + end), "new", ".", TIME))
     assert b"".join(pieces).partition(b"\n")[2] == entries + b"\n"
     assert max(map(len, pieces)) < LIMIT
+
+
+def test_a_fork_goes_on_without_it():
+    data = jsonl(HEADER, said("a", None), answer("long", "a", 2 * LIMIT), answer("b", "long"))
+    assert ids(BytesSource(jsonl(HEADER) + copy_branch(BytesSource(data)))) == ["a", "b"]
+
+
+def test_a_split_at_a_reset_keeps_every_byte_of_it(tmp_path):
+    path, archive = tmp_path / "s.jsonl", tmp_path / "archive"
+    before = jsonl(HEADER, said("a", None), answer("long", "a", 2 * LIMIT))
+    reset = {"type": "custom", "id": "r", "parentId": "long", "customType": RESET, "data": {}}
+    after = jsonl(answer("longer", "r", 3 * LIMIT), answer("b", "longer"))
+    path.write_bytes(before + jsonl(reset) + after)
+    assert split_at_reset(path, archive)
+    assert (archive.read_bytes() == before, path.read_bytes().endswith(after)) == (True, True)
 
 
 def test_an_entry_that_could_not_be_read_again_is_refused():

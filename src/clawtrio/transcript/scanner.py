@@ -63,7 +63,9 @@ class Line(Struct, gc=False):
         return self.end - self.start > MAX_LINE_BYTES
 
     def fields(self) -> dict[str, Any]:
-        """Everything that is stored in a line that is not blank or damaged."""
+        """Everything that is stored in a line. A blank or damaged one has nothing."""
+        if self.kind in (BLANK, DAMAGED):
+            return {}
         value = lenient_json.decode(self.raw, is_deep=bool(self.flags & DEEP))
         return value if isinstance(value, dict) else {}
 
