@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Final
 
 import trio
+from msgspec import structs
 
 from clawtrio.clock import iso_time
 from clawtrio.context.estimate import cap_tool_result, context_tokens
@@ -18,7 +19,7 @@ from clawtrio.engine.pulse import Pulse
 from clawtrio.engine.reply import Reply
 from clawtrio.engine.tool_context import CallContext
 from clawtrio.envelope import Inbound
-from clawtrio.errors import ClawtrioError, ModelError, StorageError
+from clawtrio.errors import ClawtrioError, InvalidRequest, ModelError, StorageError
 from clawtrio.events import MessageAdded, Queued, ThinkingDelta, ToolEnded, ToolProgress, ToolStarted
 from clawtrio.messages import (
     AssistantMessage,
@@ -216,7 +217,10 @@ class LiveConversation:
             error_message=why,
             timestamp=self._core.clock(),
         )
-        self._append(ending)
+        try:
+            self._append(ending)
+        except InvalidRequest:  # Its text is too long to store.
+            self._append(structs.replace(ending, content=()))
 
     def consider_housekeeping(self) -> None:
         if not self._core.runtimes.keeps_context(self.job):
@@ -244,7 +248,11 @@ class LiveConversation:
     def _add_result(self, call: ToolCall, content: tuple[Text | Image, ...], is_error: bool) -> None:
         result = ToolResult(call.id, call.name, content, is_error, self._core.clock())
         self._open_calls.remove(call)
-        self._append(result)
+        try:
+            self._append(result)
+        except InvalidRequest as error:  # Only text is cut to size, and images can be too long to store.
+            result = structs.replace(result, content=(Text(f"The result was discarded. {error}"),), is_error=True)
+            self._append(result)
         self.pulse.beat()
         self._core.ledger.publish(ToolEnded(*self._ids, result))
 
