@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
@@ -11,9 +12,11 @@ from typing import Any, Final
 import msgspec
 
 from clawtrio.config.secrets import MIN_SECRET_CHARS
+from clawtrio.jsontext import decode_json
 
 _FILE, _DATABASE = "auth-profiles.json", "openclaw-agent.sqlite"
 _FIELDS: Final = ("key", "apiKey", "token", "access", "refresh", "idToken")
+_WRITTEN_SECRET: Final = rf"""\b(?:{"|".join(_FIELDS)})["']?\s*:\s*["']([^"'\n]+)"""
 
 
 class _Store(msgspec.Struct):
@@ -26,11 +29,12 @@ class StoredSecrets:
     def __init__(
         self, given: tuple[str, ...], environ: Mapping[str, str], token_path: Path, agent_dirs: Iterable[Path]
     ) -> None:
-        self.values = given
+        self.values: tuple[str, ...] = ()
         """The longest first, so that one which contains another is masked whole."""
         self._environ, self._token_path, self._agent_dirs = environ, token_path, tuple(agent_dirs)
         self._versions: object = None
         self._adding = threading.Lock()
+        self._add(given)
 
     def refresh(self) -> None:
         """Read the files again if one has changed, or could not be read the last time."""
@@ -48,13 +52,21 @@ class StoredSecrets:
         for path, read in ((folder / _DATABASE, _read_database), (folder / _FILE, _read_file)):
             try:
                 for name, text in read(path).items() if path.exists() else ():
-                    profiles = msgspec.json.decode(text or "{}", type=_Store).profiles
-                    self._add(value for profile in profiles.values() for value in self._secrets_in(profile))
+                    profiles = self._parse(text)
                     if name == "primary":
                         stores.append(profiles)
             except (OSError, msgspec.DecodeError) as error:
                 problems.append(f"The auth profiles in {path} cannot be read: {error}")
         return stores[0] if stores else {}, problems
+
+    def _parse(self, text: str) -> dict[str, Any]:
+        try:
+            profiles = decode_json(text.strip() or "{}", msgspec.json.Decoder(_Store)).profiles
+        except msgspec.DecodeError:
+            self._add(re.findall(_WRITTEN_SECRET, text))  # A broken file is one that the model will be shown.
+            raise
+        self._add(value for profile in profiles.values() for value in self._secrets_in(profile))
+        return profiles
 
     def _secrets_in(self, profile: object) -> list[object]:
         if not isinstance(profile, dict):
@@ -65,6 +77,10 @@ class StoredSecrets:
 
     def _add(self, found: Iterable[object]) -> None:
         new = {each.strip() for each in found if isinstance(each, str) and len(each.strip()) >= MIN_SECRET_CHARS}
+        if escapable := [each for each in new if re.search(r'["\\]|[^ -~]', each)]:
+            import json
+
+            new |= {json.dumps(each, ensure_ascii=in_ascii)[1:-1] for each in escapable for in_ascii in (False, True)}
         with self._adding:
             self.values = tuple(sorted(new.union(self.values), key=len, reverse=True))
 
