@@ -28,7 +28,8 @@ async def test_output_folder_variables_and_exit_code(tmp_path):
         assert await run.ok("exec", command="cat") == "(no output)"
         assert await run.ok("exec", command=r"printf 'a\377b'") == "a\ufffdb"
         assert await run.fails("exec", command="echo no; exit 3") == "no\n\nExit code 3."
-        assert "not a folder" in await run.fails("exec", command="true", workdir="nowhere")
+        for nowhere in ("nowhere", "~no-such-user", "x" * 5000):
+            assert "not a folder" in await run.fails("exec", command="true", workdir=nowhere)
         assert "could not be started" in await run.fails("exec", command="echo \0")
         assert run.asked == []
 
@@ -112,6 +113,7 @@ async def test_a_background_command_takes_input_and_belongs_to_its_session(tmp_p
         assert "still running" in await run.fails("process", action="clear", sessionId=job)
         await run.ok("process", action="submit", sessionId=job, data="one")
         await run.ok("process", action="send-keys", sessionId=job, literal="tw", keys=["o", "Enter"], hex=["0x21"])
+        assert "`hex`" in await run.fails("process", action="send-keys", sessionId=job, hex=["zz"])
         await run.ok("process", action="write", sessionId=job, data="\n", eof=True)
         assert await run.ok("process", action="poll", sessionId=job, timeout=20_000) == "ONE\nTWO\n!\n\nExit code 0."
         assert await run.ok("process", action="poll", sessionId=job) == "Exit code 0."

@@ -44,6 +44,24 @@ async def test_pages_cover_a_file_exactly(tmp_path):
         assert text == "".join(lines)
         assert (await run.ok("read", path="big", offset="3", limit=1)).startswith(f"{lines[2]}\n[Lines 3-3.")
         assert "5000 lines" in await run.fails("read", path="big", offset=9000)
+        assert "5000 lines" in await run.fails("read", path="big", offset=10**30)
+
+
+async def test_a_file_in_another_encoding_is_not_damaged_and_the_cause_is_named(tmp_path):
+    async with open_bench(tmp_path) as bench:
+        run, wide = bench.run(), "中文".encode("utf-16")  # It has no NUL, and one of its bytes is an N.
+        file = bench.file("wide", wide)
+        assert "not UTF-8" in await run.fails("read", path="wide")
+        assert "not UTF-8" in await run.fails("edit", path="wide", edits=[edit("N", "xx")])
+        assert file.read_bytes() == wide
+        bench.file("old", "café".encode("cp1252"))
+        assert "not UTF-8" in await run.fails("edit", path="old", edits=[edit(await run.ok("read", path="old"), "")])
+
+
+async def test_a_folders_name_makes_no_file(tmp_path):
+    async with open_bench(tmp_path) as bench:
+        assert "folder" in await bench.run().fails("write", path="notes/", content="")
+        assert not (bench.workspace / "notes").exists()
 
 
 async def test_unusual_files(tmp_path):

@@ -101,6 +101,52 @@ async def test_arguments_are_checked_and_converted(tmp_path):
         assert "$[0].size" in await run.fails("order", items=[{"title": "x", "size": "xl"}])
 
 
+def test_what_could_never_be_called_is_refused_at_once():
+    def lines():
+        yield "a"
+
+    async def pieces():
+        yield "a"
+
+    class Desk:
+        def look(self): ...
+
+    for wrong, why in [
+        ("read", "'read' is not a function"),
+        (Item, "is not a function"),
+        (lines, "must return its result"),
+        (pieces, "must return its result"),
+        (Desk.look, "method of an instance"),
+    ]:
+        with pytest.raises(InvalidRequest, match=why):
+            tool(wrong)
+
+
+async def test_a_dataclass_arrives_with_its_defaults(tmp_path):
+    async with open_bench(tmp_path) as bench:
+        bench.toolbox.add(order)
+        result = json.loads(await bench.run().ok("order", items=[{"title": "tea"}]))
+        assert result["items"] == [{"title": "tea", "size": None}]
+
+
+async def test_text_may_stand_for_a_number_but_not_for_nan(tmp_path):
+    def refund(amounts: list[float]):
+        return amounts
+
+    async with open_bench(tmp_path) as bench:
+        bench.toolbox.add(refund)
+        assert await bench.run().ok("refund", amounts=["1.5"]) == "[1.5]"
+        assert "NaN" in await bench.run().fails("refund", amounts=["1.5", "nan"])
+
+
+async def test_a_secret_is_masked_as_json_spells_it(tmp_path):
+    password = 'pa"ss\\wörd'
+    async with open_bench(tmp_path, DB_PASSWORD=password) as bench:
+        bench.toolbox.add(tool(lambda: [password], name="settings"))
+        bench.file("settings.json", json.dumps([password]))
+        assert await bench.run().ok("settings") == await bench.run().ok("read", path="settings.json") == f'["{MASK}"]'
+
+
 async def test_any_callable_can_be_a_tool(tmp_path):
     class Counter:
         async def __call__(self, step: int, /):
@@ -128,6 +174,7 @@ async def test_any_callable_can_be_a_tool(tmp_path):
         (None, (Text("(no output)"),)),
         ("", (Text("(no output)"),)),
         ([], (Text("[]"),)),
+        ({None: 1, (2027, 1): 2}, (Text("{None: 1, (2027, 1): 2}"),)),
         ("\ud83d" + "\ude00 \ud83d", (Text("😀 \ufffd"),)),
         ({"a": "\ud83d"}, (Text('{"a": "\ufffd"}'),)),
         (Image("aGk=", "image/png"), (Image("aGk=", "image/png"),)),

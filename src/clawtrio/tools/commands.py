@@ -1,6 +1,7 @@
 """The tools `exec` and `process`."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
@@ -119,7 +120,10 @@ class CommandTools:
         typed += "".join(map(keystroke, (*keys, "Enter") if action == "submit" else keys))
         if not job.command.terminal and action in ("submit", "send-keys"):
             typed = typed.replace("\r", "\n")  # As a terminal would.
-        raw = bytes.fromhex("".join(byte.lower().removeprefix("0x").zfill(2) for byte in hex_))
+        try:
+            raw = bytes.fromhex("".join(byte.lower().removeprefix("0x").zfill(2) for byte in hex_))
+        except ValueError:
+            raise ToolError('`hex` is a list of bytes such as "1b".') from None
         return await self._type(job, context, typed.encode() + raw, eof)
 
     def _can_follow(self, context: ToolContext) -> bool:
@@ -159,10 +163,10 @@ class CommandTools:
 
 def _folder(workspace: Path, workdir: str) -> Path:
     workspace.mkdir(parents=True, exist_ok=True)
-    folder = workspace / Path(workdir).expanduser()
-    if not folder.is_dir():
-        raise ToolError(f"The workdir {workdir} is not a folder.")
-    return folder.resolve()
+    with suppress(OSError, RuntimeError):  # The last is for a `~name` that is no user's.
+        if (folder := workspace / Path(workdir).expanduser()).is_dir():
+            return folder.resolve()
+    raise ToolError(f"The workdir {workdir} is not a folder.")
 
 
 async def _watch(job: Job, context: ToolContext, seconds: float) -> None:

@@ -14,6 +14,10 @@ from clawtrio.tools.secrets import MASK
 
 _BOM: Final = "\ufeff"
 _LINE_END: Final = re.compile(r"\r\n|\n|\r")
+_STAND_INS: Final = {
+    MASK: f"{MASK} is not what the file holds: edit around it",
+    "\ufffd": "\ufffd stands for bytes that are not UTF-8: edit around it",
+}
 
 
 class Edit(Struct, rename="camel"):
@@ -45,7 +49,7 @@ def _find(text: str, old_text: str, number: int) -> tuple[int, int]:
     if not old_text:
         raise ToolError(f"The oldText of edit {number} is empty. Nothing was changed.")
     if (start := text.find(old_text)) < 0:
-        advice = f"{MASK} is not what the file holds: edit around it" if MASK in old_text else "Copy it exactly"
+        advice = next((words for shown, words in _STAND_INS.items() if shown in old_text), "Copy it exactly")
         raise ToolError(f"The oldText of edit {number} is not in the file. {advice}. Nothing was changed.")
     if text.find(old_text, start + 1) >= 0:
         raise ToolError(f"The oldText of edit {number} occurs more than once. Quote more of it. Nothing was changed.")

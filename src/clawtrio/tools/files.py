@@ -17,7 +17,7 @@ from clawtrio.tools.reading import MAX_LINES, show
 from clawtrio.tools.rights import granted_to_guests
 from clawtrio.tools.secrets import refuse_mask
 from clawtrio.tools.supervision import confirm
-from clawtrio.tools.workspace import explaining, locate, open_regular, real_path, replace_file
+from clawtrio.tools.workspace import explaining, locate, open_regular, real_path, replace_file, require_text
 
 _MAX_EDITED_BYTES: Final = 8_000_000
 _OPEN_TO_GUESTS: Final = ("public", "skills")
@@ -92,6 +92,8 @@ class FileTools:
         return builtin_tool(write, "fs", owner_only=False, sequential=True)
 
     async def _change(self, workspace: Path, path: str, change: Callable[[Path], None]) -> None:
+        if path.endswith("/"):
+            raise ToolError(f"{path} names a folder. Writing a file in it makes the folder too.")
         async with self._changing:
             with explaining(path):
                 await trio.to_thread.run_sync(lambda: change(locate(workspace, path, self._config)))
@@ -107,8 +109,7 @@ def _load(target: Path) -> str:
         data = file.read(_MAX_EDITED_BYTES + 1)
     if len(data) > _MAX_EDITED_BYTES:
         raise ToolError(f"{target.name} is over {_MAX_EDITED_BYTES // 10**6} MB, which is too big to change here.")
-    if b"\0" in data:
-        raise ToolError(f"{target.name} is a binary file, or text that is not UTF-8.")
+    require_text(target, data)
     return data.decode(errors="surrogateescape")
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import json
+import math
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any, Final, get_args, get_type_hints, overload
 
@@ -69,6 +71,7 @@ def _make(
     **options: Any,
 ) -> Tool:
     written = _as_written(function)
+    _check_callable(function, written)
     name = name or written.__name__
     try:
         signature = _Signature(function, spell)
@@ -96,6 +99,16 @@ def _as_written(function: Function) -> Function:
     if isinstance(function, partial):
         return _as_written(function.func)
     return function if inspect.isroutine(function) else type(function).__call__
+
+
+def _check_callable(function: Function, written: Function) -> None:
+    """Refuse now what would otherwise be offered to the model, and be useless at each call."""
+    if not callable(function) or inspect.isclass(function):
+        raise InvalidRequest(f"The tool {function!r} is not a function.")
+    if inspect.isgeneratorfunction(written) or inspect.isasyncgenfunction(written):
+        raise InvalidRequest(f"The tool {written.__name__!r} must return its result, not yield it.")
+    if inspect.isfunction(function) and [*inspect.signature(function).parameters][:1] == ["self"]:
+        raise InvalidRequest(f"A tool is the method of an instance, not of a class: tool(desk.{written.__name__}).")
 
 
 class _Signature:
@@ -139,9 +152,33 @@ class _Signature:
 def _convert(value: Any, hint: Any) -> Any:
     """Check a value. One that fits as it is stays so; else "5" may stand for 5, as small models write it."""
     try:
-        return msgspec.convert(value, hint, str_keys=True)
+        converted = msgspec.convert(value, hint, str_keys=True)
     except msgspec.ValidationError:
-        return msgspec.convert(value, hint, strict=False)
+        converted = msgspec.convert(value, hint, strict=False)
+        # It would pass a check such as `amount > limit`.
+        if any(isinstance(part, float) and math.isnan(part) for part in _parts(converted)):
+            raise msgspec.ValidationError("Expected a number, got NaN") from None
+    # msgspec leaves a dataclass's default on the class, where neither `vars` nor its own encoder finds it.
+    for part in _parts(converted):
+        for name, each in _fields(part).items():
+            object.__setattr__(part, name, each)
+    return converted
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    """A value and everything in it."""
+    yield value
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.astuple(value)
+    if not isinstance(value, list | tuple | set | frozenset):
+        value = (value if isinstance(value, dict) else _fields(value)).values()
+    for each in value:
+        yield from _parts(each)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    return {field.name: getattr(value, field.name) for field in fields if field.init}
 
 
 def _in_thread(function: Function) -> Callable[..., Awaitable[Any]]:
@@ -186,4 +223,7 @@ def _as_content(result: Any) -> Content:
     if blocks and all(isinstance(block, (Text, Image)) for block in blocks):
         return tuple(blocks)
     # The call has had its effect by now, so a value with no JSON form is shown as text and is no failure.
-    return (Text(json.dumps(msgspec.to_builtins(result, enc_hook=str, str_keys=True), ensure_ascii=False)),)
+    try:
+        return (Text(json.dumps(msgspec.to_builtins(result, enc_hook=str, str_keys=True), ensure_ascii=False)),)
+    except (TypeError, RecursionError):
+        return (Text(str(result)),)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import re
+import sys
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -13,7 +14,7 @@ from clawtrio.context.shrink import shrink
 from clawtrio.errors import ToolError
 from clawtrio.messages import Image, Text
 from clawtrio.tools.api import Content
-from clawtrio.tools.workspace import open_regular
+from clawtrio.tools.workspace import open_regular, require_text
 
 MAX_LINES: Final = 2000
 MAX_CHARS: Final = 50_000
@@ -39,8 +40,7 @@ def show(target: Path, first: int = 1, count: int = MAX_LINES, *, resume_by: str
         for mime_type, pattern in _IMAGE_STARTS.items():
             if re.match(pattern, start, re.DOTALL):
                 return (_image(start + file.read(_MAX_IMAGE_BYTES), mime_type),)
-        if b"\0" in start:
-            raise ToolError(f"{target.name} is a binary file, or text that is not UTF-8.")
+        require_text(target, start)
         passed = _seek_towards(file, first)
         return (Text(page(_lines(file), first, count, resume_by, passed)),)
 
@@ -82,7 +82,7 @@ def _lines(file: BinaryIO) -> Iterator[str]:
 def page(lines: Iterator[str], first: int, count: int, resume_by: str, passed: int = 0) -> str:
     """`passed` lines came before those in `lines`."""
     first = max(first, 1)
-    skipped = passed + sum(1 for _ in islice(lines, first - 1 - passed))
+    skipped = passed + sum(1 for _ in islice(lines, min(first - 1 - passed, sys.maxsize)))
     shown: list[str] = []
     size = 0
     for line in lines:

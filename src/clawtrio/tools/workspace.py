@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import stat
 from collections.abc import Iterator
@@ -71,6 +72,11 @@ def open_regular(target: Path) -> BinaryIO:
     _require_regular(target, target.stat().st_mode)
     # With many small reads a thread takes the GIL back so often that the event loop does not get it.
     return open(target, "rb", 1 << 20, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOFOLLOW))
+
+
+def require_text(target: Path, start: bytes) -> None:
+    if b"\0" in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise ToolError(f"{target.name} is a binary file, or text that is not UTF-8.")
 
 
 def replace_file(target: Path, data: bytes) -> None:
