@@ -63,6 +63,7 @@ class HeldCall:
             self._on_delta(Delta(text))
 
     def answer(self, reply: Reply = (), usage: Usage | None = None) -> None:
+        assert isinstance(reply, Sequence | ToolCall | Exception), f"A reply is text, a call or a list, not {reply!r}."
         if isinstance(reply, Exception):
             self._error = reply
         else:
@@ -102,6 +103,7 @@ class ScriptedModel:
         self.requests: list[Request] = []
         self.steps, self.otherwise = deque(steps), otherwise
         self.context_window = context_window
+        self._mistake: AssertionError | None = None
         self._hold, self._held = trio.open_memory_channel[HeldCall](MAX_HELD_CALLS)
 
     @property
@@ -113,12 +115,18 @@ class ScriptedModel:
         return await self._held.receive()
 
     async def complete(self, request: Request, on_delta: OnDelta, /) -> AssistantMessage:
+        if self._mistake:  # Or the engine's retry would take the next step, and the test would pass.
+            raise self._mistake
         self.requests.append(request)
         held = HeldCall(request, on_delta)
         step = self.steps.popleft() if self.steps else self.otherwise
         if step is None:
             self._hold.send_nowait(held)
-        else:
+            return await held._result()
+        try:
             reply = step(request) if callable(step) else step
             held.answer(await reply if inspect.isawaitable(reply) else reply)
+        except AssertionError as error:
+            self._mistake = error
+            raise
         return await held._result()
