@@ -147,6 +147,13 @@ async def test_a_secret_is_masked_as_json_spells_it(tmp_path):
         assert await bench.run().ok("settings") == await bench.run().ok("read", path="settings.json") == f'["{MASK}"]'
 
 
+async def test_a_line_is_not_cut_in_the_middle_of_a_secret(tmp_path):
+    async with open_bench(tmp_path, DB_PASSWORD="first-half/second-half") as bench:
+        bench.file("bundle.js", "x" * 49_990 + "first-half/second-half")
+        shown = await bench.run().ok("read", path="bundle.js")
+        assert shown.lstrip("x") == " [This line is cut after 50000 characters.]\n"
+
+
 async def test_any_callable_can_be_a_tool(tmp_path):
     class Counter:
         async def __call__(self, step: int, /):

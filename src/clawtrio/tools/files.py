@@ -44,7 +44,7 @@ class FileTools:
         def look(is_allowed: bool) -> Content | None:
             target = locate(context.workspace, path, self._config)
             if is_allowed or _open_to_guests(target.relative_to(real_path(context.workspace))):
-                return show(target, offset, limit if limit > 0 else MAX_LINES)
+                return show(target, offset, limit if limit > 0 else MAX_LINES, self._config.secret_values)
             return None
 
         with explaining(path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, Final
@@ -14,6 +14,7 @@ from clawtrio.context.shrink import shrink
 from clawtrio.errors import ToolError
 from clawtrio.messages import Image, Text
 from clawtrio.tools.api import Content
+from clawtrio.tools.secrets import Masker
 from clawtrio.tools.workspace import open_regular, require_text
 
 MAX_LINES: Final = 2000
@@ -30,7 +31,7 @@ _IMAGE_STARTS: Final = {
 }
 
 
-def show(target: Path, first: int = 1, count: int = MAX_LINES, *, resume_by: str = "offset") -> Content:
+def show(target: Path, first: int, count: int, secrets: Sequence[str], *, resume_by: str = "offset") -> Content:
     """An image, or some lines of a text file or of a folder's listing."""
     if target.is_dir():
         names = sorted(f"{entry.name}{'/' * entry.is_dir()}\n" for entry in target.iterdir())
@@ -42,7 +43,7 @@ def show(target: Path, first: int = 1, count: int = MAX_LINES, *, resume_by: str
                 return (_image(start + file.read(_MAX_IMAGE_BYTES), mime_type),)
         require_text(target, start)
         passed = _seek_towards(file, first)
-        return (Text(page(_lines(file), first, count, resume_by, passed)),)
+        return (Text(page(_lines(file, secrets), first, count, resume_by, passed)),)
 
 
 def _image(data: bytes, mime_type: str) -> Image:
@@ -64,7 +65,7 @@ def _seek_towards(file: BinaryIO, line: int) -> int:
     return passed
 
 
-def _lines(file: BinaryIO) -> Iterator[str]:
+def _lines(file: BinaryIO, secrets: Sequence[str]) -> Iterator[str]:
     """The lines of a file, in constant memory however long they are."""
     encoding, seen = "utf-8" if file.tell() else "utf-8-sig", file.tell()
     while data := file.readline(_MAX_LINE_BYTES):
@@ -73,7 +74,8 @@ def _lines(file: BinaryIO) -> Iterator[str]:
             seen += len(part)
         line, encoding = data.decode(encoding, "replace").replace("\r\n", "\n"), "utf-8"
         if len(line) > MAX_CHARS + 1:
-            line = f"{line[:MAX_CHARS]} [This line is cut after {MAX_CHARS} characters.]\n"
+            start = Masker(secrets).feed(line[:MAX_CHARS])  # Without half a secret, which nothing would mask later.
+            line = f"{start} [This line is cut after {MAX_CHARS} characters.]\n"
         yield line
         if seen >= _MAX_SKIPPED_BYTES:
             raise ToolError("Only the first gigabyte of a file can be read.")

@@ -54,7 +54,7 @@ class Recall:
         name = os.path.relpath(self._workspace / path, self._workspace)
         if not (note := _note(self._workspace, name, self._config)):
             raise ToolError(f"There is no {path}. Give MEMORY.md, a note under memory/ or a path from memory_search.")
-        return show(note, first, count, resume_by="from")
+        return show(note, first, count, self._config.secret_values, resume_by="from")
 
     def _in_context(self) -> set[str]:
         """What the model can see anyway, such as the question that it is answering."""
