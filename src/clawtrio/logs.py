@@ -9,7 +9,8 @@ import logging
 import queue
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Final
 
 import msgspec
@@ -82,6 +83,17 @@ class BackgroundHandler(logging.Handler):
             # A file object of its own: Python cannot exit while this thread holds the lock of `sys.stderr`.
             with suppress(OSError), open(fd, "w", encoding="utf-8", closefd=False) as stream:
                 stream.write(line)
+
+
+@contextmanager
+def contained(what: str, *, but: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Logs a fault, which then ends only this block, and not every task of the nursery that it runs in."""
+    try:
+        yield
+    except but:
+        raise
+    except Exception:
+        logging.getLogger("clawtrio").exception("%s failed", what)
 
 
 def log_to_stderr(config: Config) -> None:

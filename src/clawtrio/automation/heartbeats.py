@@ -16,6 +16,7 @@ from msgspec import structs
 from clawtrio import events, keys
 from clawtrio.automation.admission import main_lane
 from clawtrio.automation.cron.schedule import time_zone
+from clawtrio.automation.faults import reason_for, tell_each
 from clawtrio.automation.routes import Target, home_session, route_to
 from clawtrio.automation.task import status_of
 from clawtrio.automation.waiting import sleep_until
@@ -27,6 +28,7 @@ from clawtrio.engine.history import HEARTBEAT_RUN_PREFIX
 from clawtrio.engine.turn import Turn
 from clawtrio.envelope import Outcome, Record, Route, Sender, TurnOptions
 from clawtrio.errors import ClawtrioError, InvalidRequest
+from clawtrio.logs import contained
 
 log = logging.getLogger("clawtrio.automation")
 
@@ -120,14 +122,14 @@ class Heartbeats:
 
     async def _has_answered(self, turn: Turn) -> bool:
         """Whether only its delivery is left. Without that, the model would believe that it had told its owner."""
-        with suppress(ClawtrioError):
+        with contained("Taking up a heartbeat"), suppress(ClawtrioError):
             for row in (await self._engine.sessions.history(turn.session_key, 1)).rows:
                 is_its_own = row.message.get("timestamp", 0) >= turn.message.accepted_at
                 return is_its_own and row.message.get("stopReason") in ("stop", "length")
         return False
 
     async def _give_way(self, turn: Turn) -> None:
-        with suppress(ClawtrioError):
+        with contained("Stopping a heartbeat"), suppress(ClawtrioError):
             await self._engine.abort(turn.session_key, turn.run_id, reason="interrupt")
 
     async def _keep_beating(self, agent: Agent, settings: Heartbeat) -> None:
@@ -136,8 +138,8 @@ class Heartbeats:
             await sleep_until(clock, due)
             try:
                 beat = await self._beat(agent, settings)
-            except ClawtrioError as error:
-                beat = Beat(ts=clock(), agent_id=agent.id, status="failed", reason=str(error))
+            except Exception as error:
+                beat = Beat(ts=clock(), agent_id=agent.id, status="failed", reason=reason_for(error, "A heartbeat"))
             failures = failures + 1 if beat.status == "failed" else failures * (beat.status == "skipped")
             after_ms = due
             if beat.status == "failed":
@@ -145,8 +147,7 @@ class Heartbeats:
                 every_ms = settings.every.total_seconds() * 1000
                 after_ms += round(min(every_ms * (2 ** min(failures - 1, 30) - 1), MAX_BACKOFF_MS))
             self.last = beat
-            for watcher in self.watchers:
-                watcher(beat)
+            tell_each(self.watchers, beat)
 
     async def _beat(self, agent: Agent, settings: Heartbeat) -> Beat:
         """Tries until the next one is due."""

@@ -13,18 +13,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Final
 
-import msgspec
 import trio
 from msgspec import structs
 
 from clawtrio import events
 from clawtrio.automation.admission import Admission
+from clawtrio.automation.faults import readable, reason_for, tell_each
 from clawtrio.automation.task import Task, TaskState, announcement, ended, queued
 from clawtrio.automation.waiting import patiently, sleep_until
 from clawtrio.engine.engine import Engine
 from clawtrio.engine.turn import Turn
 from clawtrio.envelope import OWNER, Outcome, Sender, Status
-from clawtrio.errors import ClawtrioError, InvalidRequest, Unavailable
+from clawtrio.errors import InvalidRequest, Unavailable
+from clawtrio.logs import contained
 
 log = logging.getLogger("clawtrio.automation")
 
@@ -65,7 +66,7 @@ class Tasks:
         self._ended: dict[str, TaskState] | None = None
 
     async def recover(self) -> None:
-        stored = msgspec.convert(await self._engine.records.all(_OPEN), dict[str, Task]).values()
+        stored = await readable(self._engine, _OPEN, Task)
         # Turns that the engine has resumed get their places back first.
         for task in sorted(stored, key=lambda task: (not self._engine.turns.handle(task.id), task.created_at)):
             if task.stage == "ended" and task.id in self._engine.delivery.waiting_ids(task.route):
@@ -83,7 +84,7 @@ class Tasks:
             turn = asker and await self._engine.turns.get(asker.run_id)
             if entry.task.id in unwanted or (turn and turn.outcome and _takes_children_along(turn.outcome)):
                 entry.is_unwanted = True
-                await self._stop(entry)
+                await self._try_to_stop(entry)
         for task_id in unwanted.keys() - self.open.keys():
             await self._engine.records.put(_UNWANTED, task_id, None)
 
@@ -156,17 +157,17 @@ class Tasks:
                 self._abandon(entry)
 
     def _abandon(self, entry: OpenTask) -> None:
-        async def stop() -> None:
-            try:
-                await self._stop(entry)
-            except ClawtrioError as error:
-                log.warning("Task %s could not be stopped: %s", entry.task.id, error)
-
         if not entry.is_unwanted:
             entry.is_unwanted = True
             entry.keep_from_starting()
             self._engine.note_stop(_UNWANTED, entry.task.id)  # Stopping can take seconds, and is not waited for.
-            self._nursery.start_soon(stop)
+            self._nursery.start_soon(self._try_to_stop, entry)
+
+    async def _try_to_stop(self, entry: OpenTask) -> None:
+        try:
+            await self._stop(entry)
+        except Exception as error:
+            log.warning("Task %s could not be stopped: %s", entry.task.id, reason_for(error, "Stopping a task"))
 
     async def _stop(self, entry: OpenTask) -> None:
         entry.keep_from_starting()
@@ -180,7 +181,7 @@ class Tasks:
 
     async def _drive(self, entry: OpenTask) -> None:
         try:
-            entry.outcome = await patiently(partial(self._run_command if entry.task.command else self._run, entry))
+            entry.outcome = await patiently(partial(self._run, entry))
             entry.state = ended(entry.state, entry.outcome)
             await patiently(partial(self._conclude, entry, entry.outcome))
             self._tell(entry.state)
@@ -191,27 +192,30 @@ class Tasks:
             entry.done.set()
 
     async def _run(self, entry: OpenTask) -> Outcome:
+        try:
+            return await (self._run_command if entry.task.command else self._run_turn)(entry)
+        except Unavailable:
+            raise
+        except Exception as error:
+            return self._outcome(entry.task, "failed", reason_for(error, f"Task {entry.task.id}"))
+
+    async def _run_turn(self, entry: OpenTask) -> Outcome:
         engine, task = self._engine, entry.task
         turn = engine.turns.handle(task.id)
         if not turn and (known := await engine.turns.get(task.id)) and known.outcome:
             return known.outcome
-        try:
-            async with AsyncExitStack() as held:
-                if not entry.is_cancelled:
-                    with trio.CancelScope() as entry.before_turn:
-                        await sleep_until(engine.clock, 0 if turn else task.due_at)
-                        await held.enter_async_context(self._admission.place_for(task))
-                        if not turn:
-                            await self._prepare(task)
-                            async with self._admission.moment_for(task):
-                                turn = self._post(task)
-                                await turn.accepted()
-                if turn:
-                    return await turn.outcome()
-        except Unavailable:
-            raise
-        except ClawtrioError as error:
-            return self._outcome(task, "failed", str(error))
+        async with AsyncExitStack() as held:
+            if not entry.is_cancelled:
+                with trio.CancelScope() as entry.before_turn:
+                    await sleep_until(engine.clock, 0 if turn else task.due_at)
+                    await held.enter_async_context(self._admission.place_for(task))
+                    if not turn:
+                        await self._prepare(task)
+                        async with self._admission.moment_for(task):
+                            turn = self._post(task)
+                            await turn.accepted()
+            if turn:
+                return await turn.outcome()
         return self._outcome(task, "aborted", "user")
 
     async def _run_command(self, entry: OpenTask) -> Outcome:
@@ -269,7 +273,8 @@ class Tasks:
             await conclude(entry)
         if not (entry.is_awaited or entry.is_unwanted) and (news := announcement(task, outcome)):
             await self.start(news)
-        with suppress(InvalidRequest):  # The agent has left the config.
+        # The request is invalid if the agent has left the config.
+        with contained(f"The last step of task {task.id}", but=(Unavailable,)), suppress(InvalidRequest):
             if task.show_in and outcome.status == "answered" and not await self._shows(task.show_in, outcome):
                 await engine.sessions.inject(task.show_in, outcome.text)
             if task.discard and not any(self.asked_by(task.session_key)):
@@ -297,14 +302,13 @@ class Tasks:
 
     async def _finished(self) -> dict[str, TaskState]:
         if self._ended is None:
-            stored = msgspec.convert(await self._engine.records.all(_ENDED), dict[str, TaskState]).values()
+            stored = await readable(self._engine, _ENDED, TaskState)
             if self._ended is None:
                 self._ended = {state.id: state for state in sorted(stored, key=lambda state: state.ended_at or 0)}
         return self._ended
 
     def _tell(self, state: TaskState) -> None:
-        for watcher in self.watchers:
-            watcher(state)
+        tell_each(self.watchers, state)
 
 
 def _takes_children_along(outcome: Outcome) -> bool:

@@ -23,7 +23,7 @@ MAX_TRIES: Final = 8640  # A day.
 async def sleep_until(clock: Clock, due_ms: float) -> None:
     """Trio's clock stands still in a suspend and ignores a step of the wall clock, so a long sleep is cut up."""
     while (left_ms := due_ms - clock()) > 0:  # noqa: ASYNC110
-        await trio.sleep(min(left_ms / 1000, LOOK_AT_CLOCK_S))
+        await trio.sleep(min(left_ms, LOOK_AT_CLOCK_S * 1000) / 1000)
 
 
 async def patiently(step: Callable[[], Awaitable[T]]) -> T:

@@ -32,9 +32,8 @@ def session_of(config: Config, job: Job) -> str:
     home = home_of(config, job)
     if job.session_target in ("main", "current"):
         return home
-    name = f"cron:{job.id}" if job.is_isolated else job.session_target.removeprefix("session:")
     agent_id = keys.agent_id(job.agent_id) if job.agent_id else keys.agent_of(home, config.default_agent)
-    return keys.canonical_key(name, agent_id)
+    return keys.canonical_key(job.session_name, agent_id)
 
 
 def failure_destinations(config: Config, job: Job) -> list[object]:

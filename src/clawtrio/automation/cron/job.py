@@ -16,6 +16,7 @@ from clawtrio.clock import iso_time
 from clawtrio.config.automation import CronRetry
 from clawtrio.envelope import Record, Sender
 from clawtrio.errors import InvalidRequest
+from clawtrio.keys import canonical_key
 
 RunStatus = Literal["ok", "error", "skipped"]
 DeliveryStatus = Literal["delivered", "not-delivered", "unknown"]
@@ -102,13 +103,18 @@ class Job(Record, frozen=True, kw_only=True):
     delivery: Delivery | None = None
     failure_alert: FailureAlert | bool | None = None
     trigger: Any = None
-    """A condition script of OpenClaw's. It is kept so that the job is refused, and not run without its condition."""
+    """Whether it has a condition script of OpenClaw's, so that it is refused, and not run without its condition."""
     maker: Sender = OPERATOR
     state: JobState
 
     @property
     def is_isolated(self) -> bool:
         return self.session_target == "isolated"
+
+    @property
+    def session_name(self) -> str:
+        """Of the session that it runs in, unless its target is `main` or `current`."""
+        return f"cron:{self.id}" if self.is_isolated else self.session_target.removeprefix("session:")
 
     @property
     def is_best_effort(self) -> bool:
@@ -170,10 +176,14 @@ def read_job(written: Mapping[str, Any]) -> Job:
         fields["name"] = fields.get("name") or title_from(str(payload.get("message") or payload.get("text") or kind))
     if isinstance(delivery := fields.get("delivery"), dict):
         delivery.setdefault("mode", "announce")
+    fields["trigger"] = bool(fields.get("trigger")) or None  # Any JSON at all may be too deep to read back.
     try:
-        return msgspec.convert({"enabled": True, "wakeMode": "now", "state": {}, **fields}, Job, strict=False)
+        job = msgspec.convert({"enabled": True, "wakeMode": "now", "state": {}, **fields}, Job, strict=False)
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"invalid cron job: {error}") from None
+    for key in (job.session_key or "", job.session_name):
+        canonical_key(key)  # Even of a job that is off, since lists go by these.
+    return job
 
 
 def new_job(spec: Mapping[str, Any], job_id: str, now_ms: int) -> Job:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Final
 
-import msgspec
 import trio
 from msgspec import structs
 
@@ -28,6 +27,7 @@ from clawtrio.automation.cron.job import (
     state_after,
 )
 from clawtrio.automation.cron.schedule import next_after, time_of
+from clawtrio.automation.faults import readable, reason_for, tell_each
 from clawtrio.config.resolved import Config
 from clawtrio.engine.engine import Engine
 from clawtrio.envelope import Sender
@@ -50,15 +50,11 @@ class Jobs:
         self._changing = trio.Lock()
 
     async def load(self) -> None:
-        for count, stored in enumerate((await self._records.all(_JOBS)).values(), 1):
-            job = msgspec.convert(stored, Job)
-            self.by_id[job.id] = job
-            if count % 1000 == 0:
-                await trio.lowlevel.checkpoint()
+        self.by_id.update((job.id, job) for job in await readable(self._engine, _JOBS, Job))
         try:
             await self._take_over()
-        except ClawtrioError as error:
-            log.error("%s", error)
+        except Exception as error:
+            log.error("%s", reason_for(error, "Copying OpenClaw's cron jobs"))
 
     def get(self, job_id: str) -> Job:
         if job := self.by_id.get(job_id.strip()):
@@ -100,8 +96,8 @@ class Jobs:
 
     async def history(self, job_id: str) -> list[Run]:
         """The latest first."""
-        runs = msgspec.convert(await self._records.all(f"cron-run:{job_id}"), dict[str, Run])
-        return sorted(runs.values(), key=lambda run: run.ts, reverse=True)
+        runs = await readable(self._engine, f"cron-run:{job_id}", Run)
+        return sorted(runs, key=lambda run: run.ts, reverse=True)
 
     def awaiting(self, run: Run) -> Job | None:
         """The run's job, unless that is gone or has the run in its history."""
@@ -124,8 +120,7 @@ class Jobs:
             await self._store(job, "finished")
 
     def tell(self, change: Change) -> None:
-        for watcher in self.watchers:
-            watcher(change)
+        tell_each(self.watchers, change)
 
     async def _moved_on(self, job: Job, due_ms: int, run: Run, may_retry: bool) -> Job:
         now = max(self._engine.clock(), due_ms)

@@ -17,12 +17,14 @@ from msgspec import structs
 from clawtrio.automation.cron.firing import agent_of, check, run_id, session_of, task_for
 from clawtrio.automation.cron.job import Change, Job, Run, RunStatus, run_of
 from clawtrio.automation.cron.jobs import Jobs
+from clawtrio.automation.faults import reason_for
 from clawtrio.automation.heartbeats import Heartbeats
 from clawtrio.automation.task import TaskState
 from clawtrio.automation.tasks import OpenTask, Tasks
 from clawtrio.automation.waiting import patiently, sleep_until
 from clawtrio.engine.engine import Engine
-from clawtrio.errors import InvalidRequest
+from clawtrio.errors import Unavailable
+from clawtrio.logs import contained
 
 log = logging.getLogger("clawtrio.automation")
 
@@ -91,8 +93,9 @@ class Scheduler:
                     self._wake_at_ms = min(self._wake_at_ms, due)
             self._sleep = trio.CancelScope()
             for count, (due, _, job) in enumerate(sorted(due_now, key=lambda found: found[:2])):
-                if self._line_up(job, now - due > LATE_MS) or count % 100 == 99:
-                    await trio.lowlevel.checkpoint()
+                with contained(f"The job {job.id}"):
+                    if self._line_up(job, now - due > LATE_MS) or count % 100 == 99:
+                        await trio.lowlevel.checkpoint()
             with self._sleep:
                 await sleep_until(self._engine.clock, self._wake_at_ms)
 
@@ -142,8 +145,10 @@ class Scheduler:
             defers = job.session_target == "main" and job.wake_mode == "next-heartbeat"
             beat_ms = self._heartbeats.next_at(agent_of(self._engine.config, job)) if defers else None
             return await self._start(job, due_ms, beat_ms or 0)
-        except InvalidRequest as error:  # Its agent has left the config, or its maker has lost their rights.
-            await self._pass_over(job, due_ms, "error", str(error))
+        except Unavailable:
+            raise
+        except Exception as error:  # Mostly, its agent has left the config, or its maker has lost their rights.
+            await self._pass_over(job, due_ms, "error", reason_for(error, f"The job {job.id}"))
             return None
 
     async def _start(self, job: Job, due_ms: int, not_before_ms: int = 0) -> OpenTask | None:
@@ -169,7 +174,8 @@ class Scheduler:
             from clawtrio.automation.cron.delivery import deliver
 
             reply = entry.outcome.text if entry.outcome and entry.outcome.status == "answered" else ""
-            run = await deliver(self._engine, job, entry.task, run, reply)
+            with contained(f"Delivering the run {run.run_id}", but=(Unavailable,)):
+                run = await deliver(self._engine, job, entry.task, run, reply)
             await self._record(job, run, may_retry=entry.state.status == "failed" and not entry.may_have_acted)
         if self._running.get(run.job_id) == run.run_id:
             del self._running[run.job_id]
@@ -179,7 +185,9 @@ class Scheduler:
         """Each step is patient by itself, or a full disk would have what came before it sent again."""
         from clawtrio.automation.cron.alerts import tell_of_failure
 
-        has_alerted = run.status == "error" and await patiently(partial(tell_of_failure, self._engine, job, run))
+        has_alerted = False
+        with contained(f"Telling of the run {run.run_id}"):
+            has_alerted = run.status == "error" and await patiently(partial(tell_of_failure, self._engine, job, run))
         await patiently(partial(self.jobs.record, run, may_retry, has_alerted))
 
     def _tell_of_start(self, state: TaskState) -> None:
