@@ -80,6 +80,8 @@ async def _serving(
         secret = await on_disk(ensure_secret, config)
         if engine.nodes.are_several:
             secret = await agree_on_secret(secret, engine.records)
+        if secret.path:  # It may be new, and no line of the log may show it.
+            await on_disk(config.stored_secrets.refresh)
         devices = Devices(engine, secret.value)
         await devices.load()
         engine.check_rights("device", devices.rights_now)

@@ -16,6 +16,7 @@ from clawtrio.gateway.hub import Gateway, Operator
 from clawtrio.gateway.protocol import APPROVALS, Json, present
 from clawtrio.gateway.subscriptions import Subscriptions
 from clawtrio.gateway.views import approval_view, assistant_message, explanation, is_fault
+from clawtrio.logs import contained
 from clawtrio.messages import text_of
 
 _SIDE_QUESTION: Final = re.compile(r"\s*/(?:btw|side)[:\s]\s*(\S.*)", re.IGNORECASE | re.DOTALL)
@@ -138,7 +139,8 @@ class Relay:
     async def _send_when_due(self, run: _Run) -> None:
         await trio.sleep_until(run.next_delta_s)
         run.has_timer = False
-        self._send_held(run)
+        with contained(f"A delta of {run.id}"):
+            self._send_held(run)
 
     def _send_held(self, run: _Run, *, before_final: bool = False) -> None:
         if run.held:

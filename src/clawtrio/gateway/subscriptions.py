@@ -16,6 +16,7 @@ from clawtrio.events import MessageAdded
 from clawtrio.gateway.hub import Gateway, Operator
 from clawtrio.gateway.protocol import Json, present
 from clawtrio.gateway.views import MAX_SHOWN_CHARS, RowViewer, stored_message_view
+from clawtrio.logs import contained
 from clawtrio.transcript.history import HistoryRow
 
 MAX_UNTOLD_CHANGES: Final = 10_000
@@ -58,7 +59,7 @@ class Subscriptions:
     async def tell_changes(self) -> None:
         """A row can only be read with an `await`, so changes go out from here, in their order."""
         async for key, change in self._changes:
-            with suppress(ClawtrioError):
+            with contained(f"Telling of a change in {key}"), suppress(ClawtrioError):
                 payload = {**await self._row(key), "sessionKey": key, "ts": self._engine.clock(), **change}
                 self._gateway.broadcast("sessions.changed", payload, self._gateway.subscribers)
 
@@ -88,11 +89,11 @@ class Subscriptions:
     async def _catch_up(self, key: str, tail: _Tail) -> None:
         while tail.is_behind and self._tails.get(key) is tail:
             tail.is_behind = False
-            with suppress(ClawtrioError):
+            with contained(f"Telling of a message in {key}"), suppress(ClawtrioError):
                 rows, session = await self._read_untold(key, tail), await self._row(key)
                 for row in rows:
-                    self._tell(key, row, {**session, "session": session}, self._listeners(key, lean=False))
                     tail.entry_id, tail.is_entry_told = row.entry_id, True
+                    self._tell(key, row, {**session, "session": session}, self._listeners(key, lean=False))
         tail.is_reading = False
         if not tail.is_running and self._tails.get(key) is tail:
             del self._tails[key]

@@ -30,6 +30,7 @@ from clawtrio.gateway.protocol import (
 )
 from clawtrio.gateway.wire import Wire
 from clawtrio.jsontext import decode_json
+from clawtrio.logs import contained
 
 log = logging.getLogger("clawtrio.gateway")
 
@@ -109,7 +110,7 @@ def _hold_for_a_round_trip(gateway: Gateway, wire: Wire, socket: WebSocketConnec
     """
 
     async def release_at_pong() -> None:
-        with trio.move_on_after(PONG_PATIENCE_S), suppress(ConnectionClosed, ProtocolError):
+        with contained("A ping"), trio.move_on_after(PONG_PATIENCE_S), suppress(ConnectionClosed, ProtocolError):
             await socket.ping()
         wire.release()
 
