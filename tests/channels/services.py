@@ -100,7 +100,8 @@ class Telegram(Fake):
 
     async def _poll(self, params):
         while self.updates and self.updates[0]["update_id"] < params.get("offset", 0):
-            self.acknowledged.add(self.updates.pop(0)["message"].get("message_id"))
+            if isinstance(number := self.updates.pop(0)["message"].get("message_id"), int):
+                self.acknowledged.add(number)
         await self.wait_for(lambda: self.updates, params["timeout"])
         return self.updates[: self.PAGE]
 

@@ -1,11 +1,13 @@
 """What was said while the gateway was down, on the services that do not simply keep it."""
 
+import random
 from contextlib import asynccontextmanager
 
 import pytest
 import trio
 
 from clawtrio.channels import bookmarks, slack
+from clawtrio.engine.engine import Engine
 from tests.channels.scene import on, until
 from tests.channels.services import Discord, Signal, Slack
 
@@ -43,6 +45,20 @@ def miss(fake, who, *texts, **where):
     for text in texts:
         fake.say(who, text, **where)
     fake.forget_events()
+
+
+async def stored_bookmarks(scene):
+    return await scene.engine.records.all(f"channel-bookmarks:{scene.fake.name}:default")
+
+
+def forget_run_ids(monkeypatch):
+    """As after a week: whatever is handed to the engine from now on runs, even if it has run before."""
+    submit = Engine.submit
+
+    async def submit_as_new(engine, *arguments, run_id, **options):
+        return await submit(engine, *arguments, run_id=f"{run_id}-later", **options)
+
+    monkeypatch.setattr(Engine, "submit", submit_as_new)
 
 
 @on(Slack, Discord)
@@ -139,8 +155,103 @@ async def test_chatter_that_came_live_is_not_read_again(scene):
         scene.fake.say("ann", "hello", **IN_GROUP)
         chatter = scene.fake.say("ann", "chatter", group=True)
         await trio.sleep(2 * bookmarks.SAVE_EVERY_S)
-        (stored,) = (await scene.engine.records.all(f"channel-bookmarks:{scene.fake.name}:default")).values()
+        (stored,) = (await stored_bookmarks(scene)).values()
         assert stored.endswith(str(chatter.number))
+
+
+@on(Slack, Discord)
+async def test_what_was_answered_ahead_of_a_bookmark_is_not_answered_again_a_week_later(scene, monkeypatch):
+    fake = scene.fake
+    await serve(scene, "ann")
+    miss(fake, "ann", "missed")
+    fake.unreadable["ann"] = "down"
+    async with echoing(scene):
+        fake.say("ann", "live")
+        await scene.shows("ann", "live")
+        await scene.settled()
+    fake.unreadable.clear()
+    miss(fake, "ann", "last")
+    forget_run_ids(monkeypatch)
+    async with echoing(scene):
+        await scene.shows("ann", "live", "missed", "last")
+
+
+@on(Slack)
+async def test_a_reply_that_was_also_sent_to_the_channel_is_not_answered_again_a_week_later(scene, monkeypatch):
+    fake = scene.fake
+    await serve(scene, "ann", **IN_GROUP)
+    await serve(scene, "ann", **IN_THREAD)
+    fake.history[-1]["subtype"] = "thread_broadcast"
+    miss(fake, "ann", "last", **IN_GROUP)
+    forget_run_ids(monkeypatch)
+    async with echoing(scene):
+        await until(lambda: "last" in fake.texts("group"))
+        await scene.settled()
+        assert fake.texts("group") == ["last"]
+
+
+@on(Slack, Discord)
+async def test_chats_that_are_gone_or_beyond_the_limit_are_forgotten(scene, monkeypatch):
+    monkeypatch.setattr(bookmarks, "MAX_BOOKMARKS", 2)
+    fake = scene.fake
+    await serve(scene, "owner", "ann", "bob")
+    fake.unreadable["bob"] = "gone"
+    for _ in range(2):
+        fake.forget_events()
+        async with echoing(scene):
+            await trio.sleep(60)
+            assert [place.split()[-1] for place in await stored_bookmarks(scene)] == [fake.chats["ann"]]
+    assert [chat for _, chat in fake.reads] == ["bob", "ann", "ann"]
+
+
+@on(Slack, Discord)
+async def test_a_long_rate_limit_on_history_holds_no_live_message(scene, monkeypatch):
+    for module in ("fake", "services"):
+        monkeypatch.setattr(f"tests.channels.{module}.RETRY_AFTER_S", 900)
+    fake = scene.fake
+    await serve(scene, "bob", "ann")
+    miss(fake, "bob", "missed")
+    fake.read_faults.append("limited")
+    async with echoing(scene):
+        await until(lambda: fake.reads)
+        for who in ("ann", "bob"):
+            fake.say(who, "live")
+            await until(lambda: fake.texts(who), within_s=60)  # noqa: B023
+        await until(lambda: fake.texts("bob") == ["live", "missed"], within_s=2000)
+
+
+@on(Slack, Discord, Signal)
+@pytest.mark.parametrize("seed", range(2))
+async def test_any_run_of_stops_and_broken_connections_loses_nothing_and_keeps_the_order(scene, seed, monkeypatch):
+    monkeypatch.setattr(bookmarks, "MAX_ATTEMPTS", 20)  # Past them the order is given up.
+    fake, chance, said = scene.fake, random.Random(seed), {"owner": [], "ann": [], "bob": []}
+    await serve(scene, *said)
+
+    def talk():
+        for who in chance.choices(list(said), k=chance.randrange(3)):
+            said[who].append(f"m{len(said[who])}")
+            fake.say(who, said[who][-1])
+
+    def lose_events():
+        if chance.random() < 0.6:
+            fake.receive() if isinstance(fake, Signal) else fake.forget_events()
+
+    for _ in range(4):
+        talk()
+        lose_events()
+        async with echoing(scene):
+            for _ in range(chance.randrange(4)):
+                fake.read_faults += [chance.choice([None, None, None, "down"]), None]
+                talk()
+                await trio.sleep(chance.choice([0, 0.1, 1, 3]))
+                if chance.random() < 0.4:
+                    fake.cut_connections()
+                    talk()
+                    lose_events()
+    async with echoing(scene):
+        await until(lambda: all(set(texts) <= set(fake.texts(who)) for who, texts in said.items()))
+    # A reply that is cut off on its way may be sent twice.
+    assert {who: list(dict.fromkeys(fake.texts(who))) for who in said} == said
 
 
 @on(Slack)

@@ -191,7 +191,9 @@ class Account:
     def skipping_malformed(self) -> Iterator[None]:
         try:
             yield
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, DeliveryError) as error:
+            if isinstance(error, DeliveryError) and not error.permanent:
+                raise
             log.warning("Skipped an event of %s that could not be read: %s", self.name, self.explain(error))
 
     async def recall(self) -> Any:

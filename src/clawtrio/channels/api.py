@@ -109,7 +109,7 @@ class Link(Protocol):
         """Returns once the message is on disk, or False if it is not to be answered. Acknowledge it only then."""
 
     def skipping_malformed(self) -> AbstractContextManager[None]:
-        """Around the reading of one event, so that an unexpected one cannot block those behind it."""
+        """Around the reading of one event, so that an odd one, or one from a chat that is gone, blocks no other."""
 
     async def recall(self) -> Any:
         """What `remember` last stored, also before a restart."""

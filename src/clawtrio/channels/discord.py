@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 import re
 import sys
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
@@ -16,7 +15,7 @@ from msgspec import Struct
 from clawtrio import __version__
 from clawtrio.channels import markup, recent, web
 from clawtrio.channels.api import Channel, File, Incoming, Link, Part, Upload
-from clawtrio.channels.bookmarks import Bookmarks
+from clawtrio.channels.bookmarks import Bookmarks, oldest_first
 from clawtrio.channels.websocket import SocketClosed, open_socket
 from clawtrio.envelope import Route
 from clawtrio.errors import DeliveryError
@@ -47,6 +46,20 @@ _TYPES_WITH_WORDS: Final = (0, 19)
 _NO_PINGS: Final[dict[str, Any]] = {"allowed_mentions": {"parse": []}}
 
 
+class _Frame(Struct):
+    op: Any = None
+    t: Any = None
+    d: Any = None
+    s: Any = None
+
+    @property
+    def seq(self) -> int | None:
+        return self.s if type(self.s) is int else None
+
+
+_FRAMES: Final = msgspec.json.Decoder(_Frame)
+
+
 class _Session(Struct):
     id: str
     url: str
@@ -75,7 +88,7 @@ class Discord(Channel):
         token = link.require("token", link.settings.token, "DISCORD_BOT_TOKEN")
         self._token = token.removeprefix("Bot ")
         self._root = (link.settings.api_root or "https://discord.com/api/v10").rstrip("/")
-        self._chats = recent.Lookups(lambda chat: self._ask(f"channels/{web.segment(chat)}"))
+        self._chats = recent.Lookups(lambda chat: self._call("GET", f"channels/{web.segment(chat)}"))
         self._direct_chats = recent.Lookups(
             lambda user: self._call("POST", "users/@me/channels", {"recipient_id": user})
         )
@@ -151,61 +164,63 @@ class Discord(Channel):
         else:
             properties = {"os": sys.platform, "browser": "clawtrio", "device": "clawtrio"}
             await _say(socket, IDENTIFY, {"token": self._token, "intents": INTENTS, "properties": properties})
-        backlog, events = trio.open_memory_channel[dict[str, Any]](MAX_BACKLOG)
+        backlog, events = trio.open_memory_channel[_Frame](MAX_BACKLOG)
         async with self._bookmarks.opened() as nursery:
             nursery.start_soon(self._pump, socket, interval_s, backlog)
             async for frame in events:
-                if frame["op"] == DISPATCH:
-                    await self._dispatch(frame["t"], frame["d"], frame["s"])
-                    if frame["t"] in ("READY", "RESUMED"):
+                if frame.op == DISPATCH:
+                    await self._dispatch(frame.t, frame.d, frame.seq)
+                    if frame.t in ("READY", "RESUMED"):
                         nursery.start_soon(self._catch_up)
                         self.link.connected()
                     continue
-                if frame["op"] == INVALID_SESSION and not frame["d"]:
+                if frame.op == INVALID_SESSION and not frame.d:
                     self._at.session = None
                 return
 
     async def _pump(
-        self, socket: WebSocketConnection, interval_s: float, backlog: trio.MemorySendChannel[dict[str, Any]]
+        self, socket: WebSocketConnection, interval_s: float, backlog: trio.MemorySendChannel[_Frame]
     ) -> None:
         due_s, is_acknowledged = trio.current_time() + interval_s * random.random(), True
         seq = self._at.session.seq if self._at.session else None
         while True:
             with trio.move_on_at(due_s) as waiting:
-                frame = decode_json(await socket.get_message())
+                frame = decode_json(await socket.get_message(), _FRAMES)
             if waiting.cancelled_caught:
                 if not is_acknowledged:
                     raise DeliveryError("Discord has stopped answering heartbeats")
                 due_s, is_acknowledged = trio.current_time() + interval_s, False
                 await _say(socket, HEARTBEAT, seq)
-            elif frame["op"] == HEARTBEAT:
+            elif frame.op == HEARTBEAT:
                 await _say(socket, HEARTBEAT, seq)
-            elif frame["op"] == HEARTBEAT_ACK:
+            elif frame.op == HEARTBEAT_ACK:
                 is_acknowledged = True
-            elif frame["op"] in (DISPATCH, RECONNECT, INVALID_SESSION):
-                seq = frame.get("s") or seq
+            elif frame.op in (DISPATCH, RECONNECT, INVALID_SESSION):
+                seq = frame.seq or seq
                 await backlog.send(frame)
-                if frame["op"] != DISPATCH:
+                if frame.op != DISPATCH:
                     return
 
-    async def _dispatch(self, kind: str, data: Any, seq: int) -> None:
+    async def _dispatch(self, kind: str, data: Any, seq: int | None) -> None:
         self._resumes = 0
         if kind == "READY":  # A new session replays nothing.
             self._bookmarks.fall_behind()
-            self._at = _Position(_Session(data["session_id"], data["resume_gateway_url"], seq), is_behind=True)
+            session = _Session(str(data["session_id"]), str(data["resume_gateway_url"]), seq or 0)
+            self._at = _Position(session, is_behind=True)
             await self.link.remember(self._at)
-        elif kind in ("CHANNEL_UPDATE", "THREAD_UPDATE"):
-            self._chats.forget(data["id"])
-        elif kind == "MESSAGE_CREATE":
-            await self._bookmarks.in_order(data.get("channel_id"), partial(self._take_live, data, seq))
+        with self.link.skipping_malformed():
+            if kind in ("CHANNEL_UPDATE", "THREAD_UPDATE"):
+                self._chats.forget(data["id"])
+            elif kind == "MESSAGE_CREATE":
+                await self._bookmarks.in_order(data["channel_id"], partial(self._take_live, data, seq))
         self._reach(seq)
 
-    def _reach(self, seq: int) -> None:
+    def _reach(self, seq: int | None) -> None:
         """Never past a message that waits for its chat's history, which only memory holds."""
         if self._at.session and not self._bookmarks.is_holding:
             self._at.session.seq = seq or self._at.session.seq
 
-    async def _take_live(self, raw: dict[str, Any], seq: int) -> None:
+    async def _take_live(self, raw: dict[str, Any], seq: int | None) -> None:
         if await self._take(raw):
             self._reach(seq)
             await self.link.remember(self._at)
@@ -225,19 +240,25 @@ class Discord(Channel):
 
     async def _read_missed(self, chat: str, after: str) -> tuple[str, bool]:
         paced, path = self._bookmarks.paced, f"channels/{chat}/messages?after={after}&limit={PAGE_MESSAGES}"
-        page = sorted(await paced(partial(self._call, "GET", path)), key=lambda raw: int(raw["id"]))
+        page = await paced(partial(self._call, "GET", path))
         members = recent.Lookups(lambda member: paced(partial(self._member, member)))
-        for raw in page:
-            # Unlike an event, history does not tell a sender's roles, which may be what lets them in.
-            server = (await self._chats.get(chat)).get("guild_id")
-            member = await members.get(f"guilds/{server}/members/{raw['author']['id']}") if server else {}
-            await self._take({**raw, "guild_id": server, "member": member})
-        return page[-1]["id"] if page else after, len(page) == PAGE_MESSAGES
+        for raw in (messages := oldest_first(page, "id")):
+            if self._bookmarks.has_passed(chat, raw["id"]):
+                continue
+            with self.link.skipping_malformed():
+                # Unlike an event, history does not tell a sender's roles, which may be what lets them in.
+                server, author = (await self._chats.get(chat)).get("guild_id"), web.segment(raw["author"]["id"])
+                member = await members.get(f"guilds/{server}/members/{author}") if server else {}
+                await self._take({**raw, "guild_id": server, "member": member})
+        return messages[-1]["id"] if messages else after, len(page) == PAGE_MESSAGES
 
     async def _member(self, path: str) -> Any:
-        with suppress(LookupError):  # They have left the server.
-            return await self._ask(path)
-        return {}
+        try:
+            return await self._call("GET", path)
+        except DeliveryError as error:
+            if error.permanent:  # They have left the server.
+                return {}
+            raise
 
     async def _read(self, message: dict[str, Any]) -> Incoming | None:
         author, server = message["author"], message.get("guild_id")
@@ -266,14 +287,6 @@ class Discord(Channel):
             space=server,
             title=chat.get("name"),
         )
-
-    async def _ask(self, path: str) -> Any:
-        try:
-            return await self._call("GET", path)
-        except DeliveryError as error:
-            if error.permanent:  # The chat is gone. Reconnecting would only bring the same message again.
-                raise LookupError(error) from None
-            raise
 
     async def _path(self, route: Route) -> str:
         target = route.thread_id or re.sub("^(discord:)?(channel:)?", "", route.to or "")

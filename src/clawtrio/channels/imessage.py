@@ -100,7 +100,7 @@ class IMessage(Channel):
         with self.link.skipping_malformed():
             is_taken = (message := self._read(params["message"])) and await self.link.receive(message)
             if is_taken or is_last:
-                await self.link.remember(params["message"]["id"])
+                await self.link.remember(int(params["message"]["id"]))
 
     async def _send(self, route: Route, content: dict[str, str]) -> None:
         to = (route.to or "").removeprefix("imessage:")

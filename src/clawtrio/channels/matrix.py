@@ -110,11 +110,11 @@ class Matrix(Channel):
 
     async def _catch_up(self, room_id: str, timeline: dict[str, Any], since: str) -> None:
         events = timeline.get("events", [])
-        if any(self._membership(event) == "join" for event in events):
+        changes = list(map(self._membership, events))
+        if "join" in changes:
             # A room that was just joined comes with its history. Only what followed the invitation is for us.
-            marks = [at for at, event in enumerate(events) if self._membership(event) == "invite"]
-            joined_at = next(at for at, event in enumerate(events) if self._membership(event) == "join")
-            events = events[marks[-1] if marks else joined_at :]
+            invitations = [at for at, change in enumerate(changes) if change == "invite"]
+            events = events[invitations[-1] if invitations else changes.index("join") :]
         elif timeline.get("limited"):
             self._rooms.forget(room_id)
             await self._fill_gap(room_id, since, timeline["prev_batch"])
@@ -195,10 +195,11 @@ class Matrix(Channel):
 
     def _membership(self, event: dict[str, Any]) -> object:
         """How an event changes our own membership. A new display name does not."""
-        if event.get("type") != "m.room.member" or event.get("state_key") != self._me:
-            return None
-        now = event["content"].get("membership")
-        return None if now == event.get("unsigned", {}).get("prev_content", {}).get("membership") else now
+        with self.link.skipping_malformed():
+            if event["type"] == "m.room.member" and event["state_key"] == self._me:
+                now, before = event["content"]["membership"], (event.get("unsigned") or {}).get("prev_content") or {}
+                return None if now == before.get("membership") else now
+        return None
 
     async def _ask(self, path: str) -> dict[str, Any]:
         """Nothing, for what does not exist or is in a room that has been left."""

@@ -50,7 +50,7 @@ class Signal(Channel):
     async def listen(self) -> None:
         url, parser = f"{self._root}/api/v1/events?{urlencode({'account': self._account})}", EventParser()
         last_id = await self.link.recall()  # The daemon first repeats the later events that it still has in memory.
-        headers = {"last-event-id": last_id} if last_id else {}
+        headers = {"last-event-id": last_id} if re.fullmatch("[!-~]+", last_id or "") else {}
         async with AsyncExitStack() as stack:
             with web.reaching(url, QUIET_S):
                 response = await stack.enter_async_context(self.link.http.stream("GET", url, headers=headers))

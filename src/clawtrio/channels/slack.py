@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import html
 import re
-from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 from urllib.parse import urlencode
@@ -14,7 +13,7 @@ import trio
 
 from clawtrio.channels import markup, recent, web
 from clawtrio.channels.api import Channel, File, Incoming, Link, Part, Upload
-from clawtrio.channels.bookmarks import Bookmarks
+from clawtrio.channels.bookmarks import Bookmarks, oldest_first
 from clawtrio.channels.websocket import open_socket
 from clawtrio.envelope import Route
 from clawtrio.errors import DeliveryError
@@ -64,12 +63,12 @@ class Slack(Channel):
                     await self._bookmarks.note(place, ts, is_answered=True)
                 await self.link.remember(None)
             self._bookmarks.fall_behind()  # Slack retries an event for a few minutes only.
-            while (envelope := await _next_envelope(socket))["type"] != "disconnect":
+            while (envelope := await _next_envelope(socket)).get("type") != "disconnect":
                 message = None
-                if envelope["type"] == "hello":
+                if envelope.get("type") == "hello":
                     nursery.start_soon(self._bookmarks.catch_up)
                     self.link.connected()
-                elif envelope["type"] == "events_api":
+                elif envelope.get("type") == "events_api":
                     with self.link.skipping_malformed():
                         message = await self._read(envelope["payload"]["event"], envelope["payload"].get("team_id"))
                 if message:
@@ -135,8 +134,10 @@ class Slack(Channel):
                 if event.get("thread_ts") == event["ts"]:  # It has had replies since, but is not in their thread.
                     del event["thread_ts"]
                 message = await self._read(event | where, self._team)
+                if not message or self._bookmarks.has_passed(own := _place(message), message.id):
+                    continue
                 # A reply that was also sent to the channel has its turn in its thread.
-                if message and (_place(message) == place or not self._bookmarks.is_behind(_place(message))):
+                if own == place or not self._bookmarks.is_behind(own):
                     await self._take(message)
         return events[-1]["ts"] if events else since, len(events) == MAX_BATCH
 
@@ -148,9 +149,9 @@ class Slack(Channel):
         cursor = None
         while True:
             page = await self._bookmarks.paced(partial(ask, cursor=cursor))
-            found += (event for event in page["messages"] if event["ts"] != thread)
-            found = sorted(found, key=lambda event: Decimal(event["ts"]))[:MAX_BATCH]
-            if not (cursor := page.get("response_metadata", {}).get("next_cursor")):
+            found = [event for event in oldest_first(found + page["messages"], "ts") if event["ts"] != thread]
+            del found[MAX_BATCH:]
+            if not (cursor := (page.get("response_metadata") or {}).get("next_cursor")):
                 return found
 
     async def _read(self, event: dict[str, Any], team: str | None) -> Incoming | None:
@@ -203,7 +204,7 @@ class Slack(Channel):
 
 def _place(message: Incoming) -> str:
     """What a bookmark is for: the kind and id of a chat, and perhaps a thread in it."""
-    return " ".join(filter(None, (message.kind, message.chat, message.thread)))
+    return f"{message.kind} {message.chat} {message.thread or ''}".rstrip()
 
 
 def _chat(route: Route) -> str:

@@ -70,8 +70,9 @@ class WhatsApp(Channel):
         with self.link.skipping_malformed():
             for entry in decode_json(request.body)["entry"]:
                 for change in entry["changes"]:
-                    if change["value"].get("metadata", {}).get("phone_number_id") == self._number:
-                        await self._take(change["value"])
+                    with self.link.skipping_malformed():
+                        if change["value"].get("metadata", {}).get("phone_number_id") == self._number:
+                            await self._take(change["value"])
         return 200, b""
 
     async def send(self, route: Route, part: Part, key: str) -> str:
@@ -103,10 +104,11 @@ class WhatsApp(Channel):
         return phone_number(written)
 
     async def _take(self, news: dict[str, Any]) -> None:
-        names = {
-            contact.get("wa_id") or contact.get("user_id"): contact.get("profile", {}).get("name")
-            for contact in news.get("contacts", ())
-        }
+        names: dict[str, str] = {}
+        with self.link.skipping_malformed():
+            for contact in news.get("contacts", ()):
+                if isinstance(name := contact.get("profile", {}).get("name"), str):
+                    names[contact.get("wa_id") or contact["user_id"]] = name
         for raw in news.get("messages", ()):
             with self.link.skipping_malformed():
                 if raw["type"] == "system":  # Its body, such as word of a changed number, is Meta's own.
