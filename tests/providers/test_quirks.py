@@ -327,7 +327,7 @@ VENDOR_EFFORTS = [
     ("xai", "grok-4.3", ["none", "low", "low", "medium", "high", "high"]),
     ("xai", "grok-4", [None] * 6),
     ("deepseek", "deepseek-v4-pro", [None, "low", "low", "medium", "high", "high"]),
-    ("mistral", "mistral-medium-latest", ["none", *["high"] * 5]),
+    ("mistral", "mistral-medium-latest", [None, *["high"] * 5]),
     ("mistral", "magistral-medium-latest", [None] * 6),
 ]
 
@@ -355,6 +355,19 @@ async def test_mistral_gets_its_thinking_back_as_it_sent_it(server, tmp_path, si
     first = await answer_to(server, tmp_path, events, **settings)
     await answer_to(server, tmp_path, events, CHAT, "hi", first, "again", **settings)
     assert server.calls[1].body["messages"][2] == {"role": "assistant", "content": [thought("Hm", **signed), hello]}
+
+
+async def test_thinking_that_mistral_no_longer_takes_is_left_out(server, tmp_path):
+    async def answer(call):
+        if any(isinstance(message["content"], list) for message in call.body["messages"]):
+            await call.fail(400, "Reasoning input is not enabled for this model")
+        else:
+            thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}
+            await call.send(delta("stop", content=[thought, {"type": "text", "text": "Hi"}]), DONE, end=True)
+
+    server.script = answer
+    async with open_asker(tmp_path, server.config(provider="mistral", models=["mistral-medium-latest"])) as ask:
+        assert text_of((await ask("hi", await ask(), "again")).content) == "Hi"
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ _EFFORTS: Final = {
     r"gpt-6.*-astra|gpt-6\.\d-sol|grok-4\.7": ("low", "medium", "high", "xhigh"),
     r"gpt-.*": ("none", "low", "medium", "high", "xhigh"),
     r"grok-4\.3": ("none", "low", "medium", "high"),
-    r"mistral-.*": ("none", "high"),
+    r"mistral-.*": ("high",),  # `none` is their default, and an alias may lead to a model that refuses the field.
 }
 """The reasoning efforts that the models above take. The first match counts."""
 

@@ -17,6 +17,9 @@ from clawtrio.providers.catalog import priced, priority_factor
 Kind = Literal["text", "thinking", "tool_call"]
 
 MAX_ANSWER_CHARS = 32_000_000
+# A figure beyond these is a server's mistake. Stored, it would use up every budget or make a transcript unreadable.
+MAX_TOKENS = 10**9
+MAX_DOLLARS = 10**4
 
 
 class Part:
@@ -69,13 +72,16 @@ class Draft:
 
     def count(self, *, prompt: int | None, output: int | None, cache_read: int | None, cache_write: int | None) -> None:
         """Record the usage. `prompt` includes the cached tokens."""
-        output, cache_read, cache_write = output or 0, cache_read or 0, cache_write or 0
-        uncached = max((prompt or 0) - cache_read - cache_write, 0)
+        prompt, output, cache_read, cache_write = (
+            count if count and 0 < count < MAX_TOKENS else 0 for count in (prompt, output, cache_read, cache_write)
+        )
+        uncached = max(prompt - cache_read - cache_write, 0)
         self.usage = Usage(uncached, output, cache_read, cache_write, uncached + output + cache_read + cache_write)
 
     def charge(self, dollars: float) -> None:
         """Record, after the usage, what the provider says that it cost."""
-        self.usage = structs.replace(self.usage, cost=Cost(total=dollars))
+        if 0 < dollars < MAX_DOLLARS:
+            self.usage = structs.replace(self.usage, cost=Cost(total=dollars))
 
     def finish(self) -> AssistantMessage:
         if self.stop is None:

@@ -155,7 +155,9 @@ def outgrown_rate(error: ModelError, request: Request, *, has_waited: bool) -> i
 
 def refuses_thinking(error: ModelError) -> bool:
     """Whether the request might pass without the reasoning of earlier answers."""
-    pattern = r"signature|thinking.{0,20}block|redacted_thinking|encrypted.content|\brs_\w|type 'reasoning'"
+    pattern = (
+        r"signature|thinking.{0,20}block|redacted_thinking|encrypted.content|\brs_\w|type 'reasoning'|reasoning input"
+    )
     return error.fault in ("bad_request", "not_found") and bool(re.search(pattern, str(error), re.IGNORECASE))
 
 

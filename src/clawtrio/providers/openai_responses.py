@@ -160,7 +160,7 @@ class _Usage(Struct):
     input_tokens: int | None = None
     output_tokens: int | None = None
     input_tokens_details: CacheCounts | None = None
-    cost_in_usd_ticks: int | None = None
+    cost_in_usd_ticks: float | None = None
 
 
 class _Response(Struct):
