@@ -133,6 +133,24 @@ async def test_a_message_aborted_on_a_full_disk_does_not_run_after_a_restart(wor
     assert not await world.drain()
 
 
+async def test_a_refused_outcome_is_written_once_however_many_wait_for_it(world, monkeypatch):
+    engine = await world.start()
+    turn, _ = await world.begin("hello")
+    with FullDisk():
+        await engine.abort(MAIN)
+    written, settle = [], engine._core.storage.settle
+
+    async def noting(outcomes):
+        written.extend(outcome.run_id for outcome in outcomes)
+        await settle(outcomes)
+
+    monkeypatch.setattr(engine._core.storage, "settle", noting)
+    async with trio.open_nursery() as nursery:
+        for _ in range(3):
+            nursery.start_soon(engine._core.ledger.require_stored, MAIN)
+    assert written == [turn.run_id]
+
+
 async def test_turns_say_what_they_wait_behind(world):
     engine = await world.start(queue(mode="followup"))
     first, call = await world.begin("one")

@@ -31,6 +31,7 @@ class Ledger:
         self._listeners: tuple[Listener, ...] = ()
         self.unwritten: dict[str, Outcome] = {}
         """Outcomes that were announced while the disk refused them."""
+        self._catching_up = trio.Lock()
 
     @contextmanager
     def listening(self, listener: Listener, *, own: bool = False) -> Iterator[None]:
@@ -65,7 +66,7 @@ class Ledger:
         """For when the engine's tasks have ended: only then is it known which messages reached the disk."""
         for turn in self.open.values():
             turn._abandon(Unavailable("The engine was closed. A message that was accepted runs at its next start."))
-        await self.catch_up()
+        await self._write_unwritten()  # Taking the lock would let a cancellation skip it.
 
     def outcome(self, message: Inbound, status: Status, *, text: str = "", reason: str | None = None) -> Outcome:
         return Outcome(
@@ -113,6 +114,11 @@ class Ledger:
         raise StorageError("The state directory cannot be written. The disk may be full.")
 
     async def catch_up(self) -> None:
+        if self.unwritten:
+            async with self._catching_up:  # A second write, if it failed, would hold a place in the reserve for good.
+                await self._write_unwritten()
+
+    async def _write_unwritten(self) -> None:
         if outcomes := list(self.unwritten.values()):
             with suppress(StorageError):
                 await self._storage.settle(outcomes)
