@@ -31,8 +31,7 @@ def main_key(agent: str) -> str:
 
 def canonical_key(key: str, default_agent: str = DEFAULT_AGENT) -> str:
     """The stored form of a key as people write it: `Other` is `agent:main:other`, and nothing is the main session."""
-    key = key.strip()
-    if len(key) > MAX_KEY_CHARS or not key.isprintable():
+    if not isinstance(key, str) or len(key := key.strip()) > MAX_KEY_CHARS or not key.isprintable():
         raise InvalidRequest(f"A session key is printable text of at most {MAX_KEY_CHARS} characters.")
     exact_from = found.end() if (found := _BEFORE_EXACT_ID.search(key)) else len(key)
     key = key[:exact_from].lower() + key[exact_from:]

@@ -260,3 +260,17 @@ async def test_the_programs_of_the_manual_run_with_public_names_alone(tmp_path, 
     )
     await names["main"]()
     assert "Izmir" in next(tmp_path.glob("state/agents/main/sessions/*.jsonl")).read_text()
+
+
+@pytest.mark.parametrize(("key", "text", "complaint"), [(5, "hi", "session key"), ("a", None, "text")])
+async def test_a_key_or_a_text_that_is_no_string_is_refused(world, key, text, complaint):
+    engine = await world.start()
+    with pytest.raises(InvalidRequest, match=complaint):
+        await engine.submit(key, text)
+
+
+@pytest.mark.parametrize("config", ["openclaw.json", {"agents": ["main"]}, {"agents": {"defaults": 5}}])
+async def test_a_config_of_the_wrong_shape_is_refused(tmp_path, config):
+    with pytest.raises(ConfigError, match="mapping"):
+        async with clawtrio.open_engine(tmp_path, model="ollama/small", config=config):
+            pass

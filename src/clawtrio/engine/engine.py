@@ -66,7 +66,7 @@ class Engine:
         message = Inbound(
             run_id=uuid.uuid4().hex if run_id is None else run_id,
             session_key=self._core.key(session_key),
-            text=well_formed(text),
+            text=well_formed(text) if isinstance(text, str) else text,  # The intake refuses what is not.
             accepted_at=self.clock(),
             sender=sender,
             route=route or Route(),

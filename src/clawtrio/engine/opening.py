@@ -62,6 +62,8 @@ async def open_engine(
     for name, provider in providers.items():
         if not callable(getattr(provider, "complete", None)):
             raise ConfigError(f"The provider {name!r}, a {type(provider).__name__}, has no `complete` method.")
+    if not isinstance(config, Mapping | Config | None):
+        raise ConfigError("`config` is a mapping in the shape of openclaw.json. That file is read from `state_dir`.")
     if not isinstance(config, Config):
         folder = None if state_dir is None else Path(state_dir)
         overrides = _with_database(_with_model(config or {}, model), database_url)
@@ -134,14 +136,21 @@ def _lane_widths(config: Config) -> dict[str, int]:
 def _with_database(overrides: Mapping[str, Any], url: str | None) -> Mapping[str, Any]:
     if url is None:
         return overrides
-    own = overrides.get("clawtrio", {})
-    return {**overrides, "clawtrio": {**own, "database": {**own.get("database", {}), "url": url}}}
+    own = _section(overrides, "clawtrio")
+    return {**overrides, "clawtrio": {**own, "database": {**_section(own, "database"), "url": url}}}
 
 
 def _with_model(overrides: Mapping[str, Any], model: str | None) -> Mapping[str, Any]:
     if model is None:
         return overrides
-    agents = overrides.get("agents", {})
-    defaults = agents.get("defaults", {})
+    agents = _section(overrides, "agents")
+    defaults = _section(agents, "defaults")
     choice = defaults["model"] if isinstance(defaults.get("model"), Mapping) else {}
     return {**overrides, "agents": {**agents, "defaults": {**defaults, "model": {**choice, "primary": model}}}}
+
+
+def _section(overrides: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    section = overrides.get(name) or {}
+    if not isinstance(section, Mapping):
+        raise ConfigError(f"In `config`, {name!r} must be a mapping.")
+    return section
