@@ -11,7 +11,7 @@ from clawtrio.errors import ConfigError
 from clawtrio.gateway.opening import open_gateway
 from clawtrio.http import proxy_for
 from clawtrio.providers.directory import Directory
-from clawtrio.tools.secrets import KnownSecrets
+from clawtrio.tools.secrets import child_environment
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -104,7 +104,7 @@ def test_a_proxy_for_all_traffic_is_used_or_nothing_starts(sample, load):
 
 def test_a_command_does_not_go_round_a_proxy_whose_password_it_is_denied(load):
     config = load({"proxy": {"proxyUrl": "http://u:${PROXY_PASSWORD}@p.example"}}, PROXY_PASSWORD="a-long-password")
-    given = KnownSecrets(config).child_environment()
+    given = child_environment(config)
     assert (proxy_for("https", "a.example", 443, given), "a-long" in str(given)) == ("http://p.example", False)
 
 

@@ -19,7 +19,7 @@ from clawtrio.nursery import open_plain_nursery
 from clawtrio.tools.family import Family
 from clawtrio.tools.output import Output
 from clawtrio.tools.program import Program, RpcClosed, open_program
-from clawtrio.tools.secrets import KnownSecrets
+from clawtrio.tools.secrets import child_environment, masked, refresh_secrets
 
 LINGER_S: Final = 2
 
@@ -28,9 +28,8 @@ async def run_command(config: Config, task: Task) -> tuple[Status, str]:
     """How it ended, with its reply or the reason for having none."""
     assert task.command
     workspace = config.agent(keys.agent_of(task.session_key, config.default_agent)).workspace
-    secrets = KnownSecrets(config)
-    await secrets.refresh()
-    output, env = Output(secrets.values), secrets.child_environment() | (task.command.env or {})
+    await refresh_secrets(config)
+    output, env = Output(config.secret_values), child_environment(config) | (task.command.env or {})
     try:
         await trio.Path(workspace).mkdir(parents=True, exist_ok=True)
         folder = workspace / await trio.Path(task.command.cwd or "").expanduser()
@@ -44,7 +43,7 @@ async def run_command(config: Config, task: Task) -> tuple[Status, str]:
     if limit.cancelled_caught:
         return "aborted", "timeout"
     if program.process.returncode:
-        return "failed", secrets.masked(program.ending)
+        return "failed", masked(config, program.ending)
     output.add(b"")
     silence = SilenceFilter()
     reply = (silence.feed(output.since(0)) + silence.finish()).strip()

@@ -17,7 +17,7 @@ from clawtrio.envelope import Route
 from clawtrio.errors import DeliveryError, ToolError
 from clawtrio.nursery import open_plain_nursery
 from clawtrio.tools.jsonrpc import METHOD_NOT_FOUND, Peer, RpcClosed, RpcError, open_child
-from clawtrio.tools.secrets import child_environment
+from clawtrio.tools.secrets import child_environment, refresh_secrets
 from clawtrio.tools.workspace import real_path
 
 log = logging.getLogger("clawtrio.channels")
@@ -55,7 +55,8 @@ class IMessage(Channel):
         self._is_blocked = trio.Event()
         database = ["--db", _expanded(settings.db_path)] if settings.db_path else []
         argv = [_expanded(settings.cli_path or "imsg"), "rpc", *database]
-        environment = await child_environment(link.config)
+        await refresh_secrets(link.config)
+        environment = child_environment(link.config)
         async with (
             open_child(argv, env=environment, cwd=None, on_request=_refuse, on_notification=note) as child,
             open_plain_nursery() as nursery,

@@ -15,12 +15,10 @@ from clawtrio.errors import DeliveryError, ToolError
 from clawtrio.tools.api import Tool, ToolContext
 from clawtrio.tools.function import builtin_tool
 from clawtrio.tools.rights import granted_to_guests
-from clawtrio.tools.secrets import KnownSecrets
 from clawtrio.tools.supervision import confirm
 
 
 def message_tool(engine: Engine, names: list[str], account_for: Callable[[Route], Account | None]) -> Tool:
-    secrets = KnownSecrets(engine.config)
 
     async def message(
         context: ToolContext,
@@ -69,8 +67,7 @@ def message_tool(engine: Engine, names: list[str], account_for: Callable[[Route]
             await confirm(engine.config, context, "message", {key: value for key, value in shown.items() if value})
         report = []
         if media:
-            await secrets.refresh()
-            await _send_file(account, route, context, media, filename, secrets)
+            await _send_file(account, route, context, media, filename)
             report.append(f"The file has been sent to {route.to} on {name}.")
         if text:
             await engine.delivery.send(turn.session_key, route, text)
@@ -90,15 +87,13 @@ def _may_anyone_read(engine: Engine, context: ToolContext) -> bool:
     return False
 
 
-async def _send_file(
-    account: Account, route: Route, context: ToolContext, path: str, name: str | None, secrets: KnownSecrets
-) -> None:
+async def _send_file(account: Account, route: Route, context: ToolContext, path: str, name: str | None) -> None:
     """Not through the outbox: the model can do something about a file that a service refuses, if it is told."""
     if "://" in path:
         raise ToolError("`media` is the path of a file in the workspace, not a URL.")
     try:
         upload = await trio.to_thread.run_sync(
-            files.pack, account.channel, context.workspace, path, name, secrets.values
+            files.pack, account.channel, context.workspace, path, name, account.config.secret_values
         )
         await account.channel.send_file(route, upload)
     except DeliveryError as error:

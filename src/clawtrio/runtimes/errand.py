@@ -6,6 +6,7 @@ import hashlib
 import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Final
 
 import msgspec
@@ -27,7 +28,7 @@ from clawtrio.storage.rows import RowChanges
 from clawtrio.tools.approval import verdict_on_any_command
 from clawtrio.tools.processes import Processes
 from clawtrio.tools.program import RpcClosed
-from clawtrio.tools.secrets import KnownSecrets
+from clawtrio.tools.secrets import child_environment, masked, refresh_secrets
 
 _ITS_OWN_TOOLS: Final = ("read", "write", "edit", "exec")
 """What every such program can do by itself, by the names that the tool policy has for it."""
@@ -46,8 +47,7 @@ class Errand:
         self.model, self.context = job.models[0], conversation.tool_context()
         self.name = self.model.runtime or ""
         self.agent = self.config.agent(self.model.agent_id)
-        self._secrets = KnownSecrets(self.config)
-        self.answers = Answers(conversation, services.clock, self.name, self.model.id, self._secrets.masked)
+        self.answers = Answers(conversation, services.clock, self.name, self.model.id, partial(masked, self.config))
         self.marker = os.urandom(12).hex()
         self.asks_first = True
         """Whether a command needs the owner's approval."""
@@ -90,7 +90,7 @@ class Errand:
     def environment(self, own: Iterable[str], cleared: Iterable[str], given: dict[str, str]) -> dict[str, str]:
         """`own` names the secrets that are the program's."""
         environ, dropped = self.config.environ, set(cleared)
-        inherited = self._secrets.child_environment() | {name: environ[name] for name in own if name in environ}
+        inherited = child_environment(self.config) | {name: environ[name] for name in own if name in environ}
         return {name: value for name, value in inherited.items() if name not in dropped} | given
 
     async def briefing(self, *, keeps_instructions: bool) -> tuple[str, list[Image]]:
@@ -145,7 +145,7 @@ class Errand:
         """`can_ask` is whether the program asks before it runs a command."""
         await self._check_rights(can_ask)
         self.check_limits()
-        await self._secrets.refresh()
+        await refresh_secrets(self.config)
         await self.save({HANDED_OVER: self.context.message.run_id})
         try:
             await self.note_process(0)  # Its marker alone, so that there is no moment at which a crash would lose it.

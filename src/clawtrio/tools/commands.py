@@ -18,7 +18,7 @@ from clawtrio.tools.keystrokes import keystroke
 from clawtrio.tools.processes import Command, Job, Processes
 from clawtrio.tools.rights import may_use
 from clawtrio.tools.schema import UNLISTED
-from clawtrio.tools.secrets import KnownSecrets, refuse_mask
+from clawtrio.tools.secrets import child_environment, refuse_mask
 
 _PROGRESS_S: Final = 0.25
 _MAX_POLL_MS: Final = 30_000
@@ -30,8 +30,8 @@ Ignored = Annotated[Any, UNLISTED]
 
 
 class CommandTools:
-    def __init__(self, config: Config, processes: Processes, secrets: KnownSecrets) -> None:
-        self._config, self._processes, self._secrets = config, processes, secrets
+    def __init__(self, config: Config, processes: Processes) -> None:
+        self._config, self._processes = config, processes
         self._process_tool = builtin_tool(self.process, "runtime", sequential=True)
         self.tools = (builtin_tool(self.exec, "runtime"), self._process_tool)
 
@@ -63,14 +63,14 @@ class CommandTools:
         planned = Command(
             text=await clear_command(self._config, context, command, folder, env),
             folder=folder,
-            env=self._secrets.child_environment() | ({"TERM": "xterm-256color"} if pty else {}) | env,
+            env=child_environment(self._config) | ({"TERM": "xterm-256color"} if pty else {}) | env,
             timeout_s=agent.tools.exec.timeout_sec if timeout is None else timeout if timeout > 0 else math.inf,
             terminal=pty,
             # Otherwise a program that reads its input by default would wait for ever.
             takes_input=background or yield_ms is not None,
         )
         wait_ms = 0 if background else agent.tools.exec.background_ms if yield_ms is None else max(yield_ms, 0)
-        job = Job(planned, message.session_key, message.run_id, self._secrets.values)
+        job = Job(planned, message.session_key, message.run_id, self._config.secret_values)
         self._processes.start(job)
         try:
             await job.started.wait()

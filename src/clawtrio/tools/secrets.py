@@ -15,35 +15,22 @@ MASK: Final = "[secret hidden by the gateway]"
 """Unlike `***` it occurs nowhere else, so an attempt to write it back can be recognised."""
 
 
-async def child_environment(config: Config) -> dict[str, str]:
-    secrets = KnownSecrets(config)
-    await secrets.refresh()
-    return secrets.child_environment()
+async def refresh_secrets(config: Config) -> None:
+    """Learn those of the files that have changed. Do it before a tool or a program starts."""
+    await trio.to_thread.run_sync(config.stored_secrets.refresh)
 
 
-class KnownSecrets:
-    """A view of the config's secrets, which all its users share. `refresh` adds those of files that have changed."""
+def masked(config: Config, text: str) -> str:
+    return Masker(config.secret_values).feed(text, last=True)
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
 
-    @property
-    def values(self) -> tuple[str, ...]:
-        return self._config.secret_values
-
-    async def refresh(self) -> None:
-        await trio.to_thread.run_sync(self._config.stored_secrets.refresh)
-
-    def masked(self, text: str) -> str:
-        return Masker(self.values).feed(text, last=True)
-
-    def child_environment(self) -> dict[str, str]:
-        """The gateway's environment without the variables that hold its secrets, under whatever name."""
-        return {
-            name: value
-            for name, value in self._config.environ.items()
-            if name not in self._config.secret_names and not any(secret in value for secret in self.values)
-        }
+def child_environment(config: Config) -> dict[str, str]:
+    """The gateway's environment without the variables that hold its secrets, under whatever name."""
+    return {
+        name: value
+        for name, value in config.environ.items()
+        if name not in config.secret_names and not any(secret in value for secret in config.secret_values)
+    }
 
 
 def refuse_mask(new: str, old: str = "") -> None:

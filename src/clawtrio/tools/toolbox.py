@@ -28,7 +28,7 @@ from clawtrio.tools.function import tool as make_tool
 from clawtrio.tools.memory.tools import MemoryTools
 from clawtrio.tools.processes import Processes
 from clawtrio.tools.rights import may_use
-from clawtrio.tools.secrets import KnownSecrets
+from clawtrio.tools.secrets import masked, refresh_secrets
 from clawtrio.tools.supervision import supervised
 
 if TYPE_CHECKING:
@@ -66,9 +66,9 @@ class Toolbox:
         mcp: McpTools | None,
     ) -> None:
         self._config, self._clock, self._nursery, self._processes = config, clock, nursery, processes
-        self._mcp, self._secrets = mcp, KnownSecrets(config)
+        self._mcp = mcp
         self._files = FileTools(config)
-        commands, memory = CommandTools(config, processes, self._secrets), MemoryTools(config, storage)
+        commands, memory = CommandTools(config, processes), MemoryTools(config, storage)
         built_in = (self._files.reader, *self._files.writers, *commands.tools, *memory.tools)
         self._tools = {each.name: each for each in built_in}
         self._added: set[str] = set()
@@ -116,7 +116,7 @@ class Toolbox:
     async def call(self, offered: Sequence[Tool], call: ToolCall, context: ToolContext) -> ToolResult:
         """Make a call. Whatever goes wrong is an error result, and only cancellation is raised."""
         try:
-            await self._secrets.refresh()
+            await refresh_secrets(self._config)
             tool = _called_tool(offered, call)
             run = self._run_detached if tool.name in self._added else _run
             content, failed = await run(tool, _mended(call.arguments), context), False
@@ -176,7 +176,7 @@ class Toolbox:
             del self._abandoned[next(iter(self._abandoned))]
 
     def _clean(self, text: str) -> str:
-        return self._secrets.masked(well_formed(text))
+        return masked(self._config, well_formed(text))
 
     def _explain(self, name: str, error: Exception) -> str:
         while isinstance(error, ExceptionGroup):

@@ -22,7 +22,7 @@ from clawtrio.tools.mcp.dialogue import Dialogue
 from clawtrio.tools.mcp.remote import SessionExpired, open_remote
 from clawtrio.tools.mcp.shapes import Listed, Result
 from clawtrio.tools.processes import Processes
-from clawtrio.tools.secrets import child_environment
+from clawtrio.tools.secrets import child_environment, refresh_secrets
 
 _LIST_CHANGED: Final = "notifications/tools/list_changed"
 _RESTART_DELAYS_S: Final = (0.1, 1, 2, 4, 8)
@@ -137,12 +137,13 @@ class Server:
         own_env = {
             name: value if isinstance(value, str) else str(value).lower() for name, value in settings.env.items()
         }
+        await refresh_secrets(config)
         # The record is entered late and left last, so that it is there for as long as the process is.
         async with (
             AsyncExitStack() as record,
             open_child(
                 [settings.command, *settings.args],
-                env=await child_environment(config) | own_env,
+                env=child_environment(config) | own_env,
                 cwd=Path(folder).expanduser() if folder else None,  # noqa: ASYNC240
                 on_request=_answer,
                 on_notification=self._notified,
