@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import random
 import re
 import socket
@@ -209,6 +210,41 @@ def test_no_message_is_lost_or_doubled_when_the_connection_breaks(start, visit):
     site.next_call().say("Two")
     expect(page.locator(".bubble, .markdown:visible")).to_have_text(["first", "One", "second", "Two"])
     assert len(site.model.calls) == 2
+
+
+def test_a_reply_is_shown_once_when_its_turn_ends_while_the_history_is_asked_for(start, visit):
+    site, held, allowed = start(), [], math.inf
+
+    def let_through(count=0):
+        nonlocal allowed
+        allowed += count
+        while held and allowed:
+            allowed -= 1
+            held.pop(0)()
+
+    def hold_requests_for_history(socket):
+        server = socket.connect_to_server()
+
+        def pass_on(text):
+            if json.loads(text)["method"] == "chat.history":
+                held.append(lambda: server.send(text))
+                let_through()
+            else:
+                server.send(text)
+
+        socket.on_message(pass_on)
+
+    page = visit(site.link, lambda page: page.route_web_socket("**", hold_requests_for_history))
+    expect(page.get_by_text("Start a conversation")).to_be_visible()
+    allowed = 0
+    run_id, first = site.client.send("hello"), site.next_call()
+    first.part("One. ")
+    expect(page.locator(".markdown:visible")).to_have_text(["One."])
+    first.use("sessions_list")
+    site.next_call().say("Two.")
+    site.client.end_of(run_id)
+    let_through(2)  # One look, which asks again since the session is new.
+    expect(page.locator(".bubble, .markdown:visible")).to_have_text(["hello", "One.", "Two."])
 
 
 def test_a_call_and_its_result_are_one_card_across_pages(start, visit, tmp_path):

@@ -28,8 +28,9 @@ export class LiveReply {
   #thoughts = h("p.aside.plain");
   element = h("article.assistant.live", this.#thoughts, this.markdown.element);
 
-  get holdsText() {
-    return this.markdown.text !== "" && this.markdown.element.parentNode === this.element;
+  /** As far as the events have told of it. */
+  get run() {
+    return this.#runId && { runId: this.#runId, text: this.#text };
   }
 
   /** `text` is the whole reply so far. */

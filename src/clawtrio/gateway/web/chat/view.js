@@ -168,8 +168,7 @@ export class ChatView {
     if (state.sessionKey !== this.#key) location.replace(chatLink(state.sessionKey));
     [this.#state, this.#error] = [state, null];
     // A run that ended while its history was being read may be missing from it. Its text stays until the next look.
-    const isEarly = changes !== this.#changes && !state.inFlightRun && reply.holdsText;
-    if (!isEarly) reply.align(state.inFlightRun, timeline.messages);
+    reply.align(state.inFlightRun ?? (changes === this.#changes ? null : reply.run), timeline.messages);
     // The notice that tells other clients how to answer an approval would only repeat its card.
     for (const notice of this.#notices.splice(0)) {
       if (!state.approvals.some(({ id }) => notice.text.includes(id))) timeline.addAside(notice, state);
