@@ -284,6 +284,13 @@ async def test_a_first_start_on_a_broken_file_keeps_its_whole_rows(state):
     assert state.read_store() == {MAIN: FOREIGN, OTHER: FOREIGN}
 
 
+async def test_a_first_start_keeps_the_rows_beside_one_that_is_nested_too_deeply(state):
+    state.write_store({MAIN: FOREIGN, OTHER: {**FOREIGN, "deep": json.loads("[" * 150 + "]" * 150)}})
+    async with state.open() as storage:
+        assert await keys_in(storage) == {MAIN}
+    assert "deep" in next(state.sessions.glob("sessions.json.broken.*")).read_text()
+
+
 async def test_deleting_the_file_begins_every_session_anew_and_keeps_a_copy(state):
     async with state.open() as storage:
         await say(storage, MAIN, "one")

@@ -79,11 +79,12 @@ def salvage(data: bytes) -> Iterator[tuple[str, Any]]:
 
     text, decoder = data.decode(errors="replace"), json.JSONDecoder()
     for start in re.finditer(r'("(?:agent:[^"\n]*|global|unknown)")\s*:\s*(?=\{)', text):
-        with suppress(ValueError, RecursionError, msgspec.DecodeError):
+        with suppress(ValueError, RecursionError, msgspec.DecodeError, InvalidRequest):
             # A slice, because each failure would otherwise count the lines of the whole file.
             row, _ = decoder.raw_decode(text[start.end() : start.end() + 2**17])
             if "sessionId" in row:
-                yield decode_json(start[1]), row
+                render(name := decode_json(start[1]), row)  # It refuses what cannot be stored.
+                yield name, row
 
 
 def compare(db: sqlite3.Connection, table: Table, members: Iterable[tuple[str, Any]], *, while_stopped: bool) -> Edit:
