@@ -7,6 +7,7 @@ import pytest
 import trio
 
 from clawtrio.automation.cron import delivery
+from clawtrio.automation.task import failure_notice
 from clawtrio.errors import DeliveryError, InvalidRequest, ModelError
 from clawtrio.testing import call
 from clawtrio.tools.family import MARKER
@@ -216,6 +217,11 @@ async def test_a_command_is_ended_with_its_children_and_never_run_twice(real_tim
     await until(lambda: not world.automation.tasks.open)
     assert (await world.automation.tasks.get(task)).status == status
     assert [running(int(pid)) for pid in pids.read_text().split()] == [False]
+
+
+def test_a_job_that_timed_out_says_so_in_words():
+    told = "⚠️ The job 'backup' failed 2 times in a row. It took too long, and was stopped."
+    assert failure_notice("backup", "timeout", 2) == told
 
 
 @pytest.mark.parametrize("folder", ["missing", "~nobody-of-this-name/x", "a\0b"])

@@ -9,7 +9,7 @@ from typing import Final
 import trio
 
 from clawtrio import keys
-from clawtrio.automation.task import Task, status_of
+from clawtrio.automation.task import Task, failure_notice, status_of
 from clawtrio.config.resolved import Config
 from clawtrio.context.silence import SilenceFilter
 from clawtrio.engine.engine import Engine
@@ -72,7 +72,7 @@ async def tell_chat(engine: Engine, task: Task, outcome: Outcome) -> None:
     """What the engine does for a turn."""
     text = outcome.text
     if status_of(outcome) in ("failed", "timed_out") and not task.options.quiet_failure:
-        text = f"⚠️ The job {task.title!r} failed. {outcome.reason}"
+        text = failure_notice(task.title, outcome.reason)
     if text and task.route.to and await engine.delivery.permits(task.session_key, task.route):
         await engine.delivery.send(task.session_key, task.route, text, task.id)
 

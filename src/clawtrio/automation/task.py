@@ -127,6 +127,12 @@ def status_of(outcome: Outcome) -> TaskStatus:
     return "completed" if outcome.status in ("answered", "silent") else "failed"
 
 
+def failure_notice(name: str, reason: str | None, in_a_row: int = 1) -> str:
+    """What a chat is told of a job that has failed."""
+    why = "It took too long, and was stopped." if reason in ("timeout", "stalled") else reason
+    return f"⚠️ The job {name!r} failed{f' {in_a_row} times in a row' * (in_a_row > 1)}. {why}"
+
+
 def title_from(text: str) -> str:
     return " ".join(text[:400].split())[:80]
 

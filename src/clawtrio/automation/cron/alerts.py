@@ -11,6 +11,7 @@ from clawtrio.automation.cron.delivery import post
 from clawtrio.automation.cron.firing import failure_destinations, home_of
 from clawtrio.automation.cron.job import FailureAlert, Job, Recipient, Run
 from clawtrio.automation.routes import home_session, named_channel, route_to
+from clawtrio.automation.task import failure_notice
 from clawtrio.config.automation import FailureAlertSettings
 from clawtrio.engine.engine import Engine
 from clawtrio.errors import DeliveryError, InvalidRequest
@@ -36,8 +37,7 @@ async def tell_of_failure(engine: Engine, job: Job, run: Run) -> bool:
     if is_alert := is_alert_due(engine.config.cron.failure_alert, job, run.ts):
         own_chat = job.delivery if job.delivery and job.delivery.mode == "announce" and job.maker.owner else None
         recipients.append(_combined(engine, [own_chat, engine.config.cron.failure_alert, job.failure_alert]))
-    how_often = f" {_failures(job)} times in a row" * (_failures(job) > 1)
-    text = f"⚠️ The job {job.name!r} failed{how_often}. {run.error}"
+    text = failure_notice(job.name, run.error, _failures(job))
     for number, recipient in enumerate(dict.fromkeys(recipients)):
         try:
             await _tell(engine, job, run, recipient, text, f"{run.run_id}:failure:{number}")
