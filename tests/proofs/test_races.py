@@ -211,6 +211,29 @@ async def test_a_message_that_steered_before_a_restart_is_not_dropped_after_it(w
     assert (await stored_outcome(world, steer)).answered_by == lead.run_id
 
 
+@pytest.mark.parametrize("step", [tool_call("read", path="none"), "ok"])
+async def test_a_message_is_stored_only_after_the_drop_of_the_one_that_it_pushed_out(world, monkeypatch, step):
+    """Or a crash between the two would bring the older one back, to run after the newer."""
+    engine = await world.start(queue(cap=1, drop="old"))
+    _, call = await world.begin("lead")
+    await world.send("older")
+    storage, may_settle = engine._core.storage, trio.Event()
+
+    async def settle_late(*arguments, settle=storage.settle):
+        await may_settle.wait()
+        await settle(*arguments)
+
+    monkeypatch.setattr(storage, "settle", settle_late)
+    await world.send("newer")
+    world.model.otherwise = "ok"
+    call.answer(step)
+    await trio.sleep(1)
+    stored_early = any("newer" in path.read_text() for path in world.state.glob("agents/main/sessions/*.jsonl"))
+    may_settle.set()
+    await trio.sleep(1)
+    assert (stored_early, await users_words(world)) == (False, "lead newer")
+
+
 async def test_a_transcript_whose_first_write_failed_survives_a_power_cut_after_its_second(world):
     class FullAtFirst(CrashingDisk):
         failing = FailingDisk(count=2)  # The write, and the attempt to take it back.

@@ -75,6 +75,7 @@ class LiveConversation:
 
     async def prompt(self) -> Prompt:
         self.pulse.beat("model")
+        await self._core.ledger.wait_for_ends(self._lead.session_key)
         await self._housekeeping.commit_draft(self.claim)
         least_room = min(SMALLEST_ANSWER_TOKENS, self._window // 8)
         if (room := self._room()) < least_room and not self._attempts_to_fit:
@@ -142,6 +143,7 @@ class LiveConversation:
         return self.claim.branch
 
     async def save(self, changes: RowChanges | None = None) -> None:
+        await self._core.ledger.wait_for_ends(self._lead.session_key)
         await self.claim.commit(changes)
         if not self._open_calls:
             self.consider_housekeeping()

@@ -32,6 +32,8 @@ class Ledger:
         self.unwritten: dict[str, Outcome] = {}
         """Outcomes that were announced while the disk refused them."""
         self._catching_up = trio.Lock()
+        self._ending: dict[str, list[trio.Event]] = {}
+        """By session, the calls of `end` that are under way."""
 
     @contextmanager
     def listening(self, listener: Listener, *, own: bool = False) -> Iterator[None]:
@@ -88,9 +90,23 @@ class Ledger:
         self, messages: Sequence[Inbound], status: Status, *, text: str = "", reason: str | None = None
     ) -> None:
         """Store and announce one outcome for messages that are in no transcript."""
-        if messages:
-            outcomes = [self.outcome(message, status, text=text, reason=reason) for message in messages]
+        if not messages:
+            return
+        key, done = messages[0].session_key, trio.Event()
+        outcomes = [self.outcome(message, status, text=text, reason=reason) for message in messages]
+        self._ending.setdefault(key, []).append(done)
+        try:
             self.announce(outcomes, await self.store(outcomes))
+        finally:
+            done.set()
+            self._ending[key].remove(done)
+            if not self._ending[key]:
+                del self._ending[key]
+
+    async def wait_for_ends(self, session_key: str) -> None:
+        """Before a run's entries are stored, or a crash could bring back a dropped message to run after a later one."""
+        for done in self._ending.get(session_key, [])[:]:
+            await done.wait()
 
     async def store(self, outcomes: Sequence[Outcome]) -> list[Outgoing]:
         """Senders are told even when the disk is full. The write is then tried again by `catch_up`."""

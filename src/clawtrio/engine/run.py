@@ -225,6 +225,7 @@ class Run:
         """An orderly shutdown keeps the tool results that there are, and does not count as a crash."""
         with trio.CancelScope(shield=True), suppress(StorageError):
             if self.conversation and self.conversation.claim.unsaved:
+                await self._core.ledger.wait_for_ends(self.lead.session_key)
                 await self.conversation.claim.commit()
             if self._core.ledger.open[self.lead.run_id].origin == "recovered":
                 await self._core.storage.amend(self.lead)
@@ -235,6 +236,7 @@ class Run:
             await self._break_off(conversation, ending)
         outcomes = outcomes_of(core.ledger, self.messages, ending, conversation)
         if conversation:
+            await core.ledger.wait_for_ends(self.lead.session_key)
             claim = conversation.claim
             outbox = core.delivery.replies(list(zip(self.messages, outcomes, strict=True)), claim.row)
             try:
