@@ -75,6 +75,20 @@ async def test_subscribers_get_each_row_of_the_history_once_and_in_order(serve):
     assert len(history) == 14 + 12 + 13 + 1
 
 
+async def test_a_row_that_is_read_before_word_of_it_comes_is_told_once(serve):
+    served = await serve()
+    client, heard = await served.connect(), []
+    await client.call("sessions.subscribe")
+    with served.engine.listen(heard.append):
+        await served.engine.sessions.inject(MAIN, "first")
+    await row(client, "first")
+    for event in heard:
+        served.engine._core.ledger.publish(event)
+    await served.engine.sessions.inject(MAIN, "second")
+    await row(client, "second")
+    assert [text for _, text in rows(client)] == ["first", "second"]
+
+
 async def test_one_session_can_be_followed_from_the_middle_of_a_run(serve):
     served = await serve()
     client = await served.connect()

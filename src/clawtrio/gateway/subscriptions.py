@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from clawtrio.logs import contained
 from clawtrio.transcript.history import HistoryRow
 
 MAX_UNTOLD_CHANGES: Final = 10_000
+_REMEMBERED_ROWS: Final = 1000
 _PAGE_SIZES: Final = (8, 64, 1000)
 
 
@@ -48,6 +50,8 @@ class Subscriptions:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway, self._engine = gateway, gateway.engine
         self._tails: dict[str, _Tail] = {}
+        self._told: deque[tuple[str, str]] = deque(maxlen=_REMEMBERED_ROWS)
+        """A row can be read, and its tail be done with, before word of it comes and begins another tail."""
         self._note_change, self._changes = trio.open_memory_channel[tuple[str, Json]](MAX_UNTOLD_CHANGES)
         gateway.add_events("sessions.changed", "session.message")
 
@@ -93,7 +97,9 @@ class Subscriptions:
                 rows, session = await self._read_untold(key, tail), await self._row(key)
                 for row in rows:
                     tail.entry_id, tail.is_entry_told = row.entry_id, True
-                    self._tell(key, row, {**session, "session": session}, self._listeners(key, lean=False))
+                    if (row.entry_id, key) not in self._told:
+                        self._told.append((row.entry_id, key))
+                        self._tell(key, row, {**session, "session": session}, self._listeners(key, lean=False))
         tail.is_reading = False
         if not tail.is_running and self._tails.get(key) is tail:
             del self._tails[key]
