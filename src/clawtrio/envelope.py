@@ -9,6 +9,8 @@ from msgspec import Struct
 QueueMode = Literal["steer", "followup", "collect", "interrupt"]
 DropPolicy = Literal["summarize", "old", "new"]
 Status = Literal["answered", "silent", "dropped", "aborted", "failed"]
+TOOK_TOO_LONG: Final = ("timeout", "stalled")
+"""The reasons of an abort that nobody asked for."""
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):

@@ -7,7 +7,7 @@ from typing import Final, Literal
 from msgspec import structs
 
 from clawtrio.context.estimate import without_middle
-from clawtrio.envelope import Outcome, Record, Route, Sender, TurnOptions
+from clawtrio.envelope import TOOK_TOO_LONG, Outcome, Record, Route, Sender, TurnOptions
 
 TaskKind = Literal["cron", "hook", "wake", "subagent", "send", "announce"]
 TaskStatus = Literal["queued", "running", "completed", "failed", "cancelled", "timed_out"]
@@ -123,13 +123,13 @@ def ended(state: TaskState, outcome: Outcome) -> TaskState:
 
 def status_of(outcome: Outcome) -> TaskStatus:
     if outcome.status == "aborted":
-        return "timed_out" if outcome.reason in ("timeout", "stalled") else "cancelled"
+        return "timed_out" if outcome.reason in TOOK_TOO_LONG else "cancelled"
     return "completed" if outcome.status in ("answered", "silent") else "failed"
 
 
 def failure_notice(name: str, reason: str | None, in_a_row: int = 1) -> str:
     """What a chat is told of a job that has failed."""
-    why = "It took too long, and was stopped." if reason in ("timeout", "stalled") else reason
+    why = "It took too long, and was stopped." if reason in TOOK_TOO_LONG else reason
     return f"⚠️ The job {name!r} failed{f' {in_a_row} times in a row' * (in_a_row > 1)}. {why}"
 
 

@@ -13,7 +13,7 @@ import trio
 
 from clawtrio.config.sessions import SendPolicy
 from clawtrio.engine.send_policy import may_send
-from clawtrio.envelope import Inbound, Outcome, Outgoing, Route
+from clawtrio.envelope import TOOK_TOO_LONG, Inbound, Outcome, Outgoing, Route
 from clawtrio.errors import DeliveryError, InvalidRequest, StorageError
 from clawtrio.storage.api import Storage
 from clawtrio.storage.rows import SessionRow
@@ -137,6 +137,6 @@ def _words_for(message: Inbound, outcome: Outcome) -> str:
         return f"⚠️ No answer. {reason}"
     if outcome.reason == "overflow":
         return f"⚠️ The queue was full, so this message was dropped: {message.text[:80]}"
-    if outcome.reason in ("timeout", "stalled"):
+    if outcome.reason in TOOK_TOO_LONG:
         return "⚠️ No answer: the run took too long and was stopped."
     return ""

@@ -8,7 +8,7 @@ from msgspec import structs, to_builtins
 
 from clawtrio.engine.choices import LEVELS
 from clawtrio.engine.engine import Engine
-from clawtrio.envelope import Outcome
+from clawtrio.envelope import TOOK_TOO_LONG, Outcome
 from clawtrio.events import ApprovalAsked
 from clawtrio.gateway.devices import Device, PairingRequest
 from clawtrio.gateway.protocol import Json, present
@@ -108,7 +108,7 @@ def explanation(outcome: Outcome) -> str:
 
 def is_fault(outcome: Outcome) -> bool:
     """Whether it ended badly without anyone's having asked for that."""
-    return outcome.status == "failed" or outcome.reason in ("timeout", "stalled")
+    return outcome.status == "failed" or outcome.reason in TOOK_TOO_LONG
 
 
 def approval_view(asked: ApprovalAsked, engine: Engine) -> Json:
